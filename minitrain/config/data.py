@@ -11,18 +11,29 @@ from typing import Any, Literal
 
 from .options import Options, option
 
-# %% ../../nbs/030_data_options.ipynb #3287aa50
+# %% ../../nbs/030_data_options.ipynb #934dbd51
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
     "Data"
 
     data: Any = option(None, "Files, folders, globs or Hub data sets. Default: Python's own source and help")
     valid: Any = option(None, "Validation text. Default: a held-out part of `data`")
-    valid_fraction: float | None = option(None, "Share of `data` to hold out", above=0, below=1)
+    valid_fraction: float | None = option(None, "Share to hold out. Default: 5%, at most 1 MB", above=0, below=1)
     weights: list[float] | None = option(None, "Each source's share of the tokens. Default: its size", above=0)
-    text_field: list[str] | None = option(None, "The field or column that holds the text: one, or one for each source")
+    text_field: list[str] | None = option(None, "Field or column with the text, for all sources or each, or `auto`")
+    limit: list[int] | None = option(None, "Most documents to read, for all sources or each; 0 is no limit", least=0)
+    repeat: list[int] | None = option(None, "Most passes, for all sources or each; 0 is no limit", least=0)
+    min_length: list[int] | None = option(None, "Skip documents with fewer characters", least=0, most=1_000_000)
+    stop: Literal["all", "first"] = option("all", "An epoch ends when all sources are used up, or the first")
+    format: Literal["text", "jsonl", "json", "csv"] | None = option(None, "Read files as this. Default: by extension")
     encoding: str = option("utf-8", "Encoding of text files")
+    train_on_prompts: bool = option(False, "Count prompts in the loss, as well as answers")
     seq_len: int | None = option(None, "Tokens in a row", least=2)
     packing: Literal["packed", "documents", "padded"] = option("packed", "How documents fill rows")
     tokenizer: str | None = option(None, "`bpe` (the default), `bytes`, `chars`, a file or a Hub name")
-    vocab_size: int | None = option(None, "Size of the vocabulary that `bpe` learns", least=257)
+    vocab_size: int | None = option(None, "Size of the vocabulary that `bpe` learns", least=257, most=2**24)
+    tokenizer_sample_mb: float = option(32.0, "Most text that `bpe` learns from", above=0)
+    cache_dir: str | None = option(None, "Where tokens are kept. Default: $MINITRAIN_CACHE or your cache folder")
+    streaming: bool = option(True, "Train on a Hub data set while it arrives, instead of fetching all of it first")
+    shard_mb: float = option(8.0, "Text that a stream fetches, and shuffles, at a time", above=0)
+    stream_cap_mb: float = option(1024.0, "Most disk space for the tokens of one stream", above=0)
