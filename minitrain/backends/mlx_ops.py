@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['xp', 'use_device', 'accelerated', 'precisions', 'memory', 'free_memory', 'reset_peak', 'wait', 'seed', 'array',
            'numpy', 'constant', 'Module', 'parameter', 'layer_list', 'weights', 'load', 'inference', 'recompute',
-           'cast', 'detach', 'arange', 'zeros', 'take', 'top_indices', 'split', 'permute', 'write', 'singular_vectors',
-           'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'rms_norm', 'layer_norm', 'rotation',
-           'rope', 'attention', 'expert_matmul', 'head_loss']
+           'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split', 'permute', 'write',
+           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'rms_norm',
+           'layer_norm', 'rotation', 'rope', 'attention', 'expert_matmul', 'head_loss']
 
 # %% ../../nbs/260_mlx_ops.ipynb #9f8db848
 from collections.abc import Callable, Iterable, Iterator
@@ -98,6 +98,10 @@ def zeros(shape: tuple[int, ...], dtype: Any = None) -> mx.array:
 
 def take(x: mx.array, index: mx.array) -> mx.array:
     return mx.take_along_axis(x, detach(index), -1)
+
+
+def largest(x: mx.array) -> mx.array:
+    return x.max(-1, keepdims=True)
 
 
 def top_indices(x: mx.array, k: int) -> mx.array:

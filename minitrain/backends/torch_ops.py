@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['xp', 'Module', 'use_device', 'device', 'accelerated', 'memory', 'free_memory', 'reset_peak', 'precisions', 'wait',
            'seed', 'array', 'numpy', 'constant', 'head_loss', 'parameter', 'layer_list', 'weights', 'load', 'inference',
-           'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'top_indices', 'split', 'write',
+           'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split', 'write',
            'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'layer_norm',
            'rms_norm', 'rotation', 'rope', 'attention', 'permute', 'expert_matmul']
 
@@ -53,7 +53,7 @@ def load(model: Any, read: Callable[[str], np.ndarray], dtype: Any = None) -> No
 def inference(model: Any) -> Iterator[None]:
     was_training = model.training
     # Blocks compiled for training would compile again for each new shape.
-    eager = torch.compiler.set_stance("force_eager") if getattr(model, "compiled", False) else nullcontext()
+    eager = torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
     try:
         with torch.no_grad(), eager:
             model.eval()
@@ -86,6 +86,10 @@ def zeros(shape: tuple[int, ...], dtype: Any = None) -> Tensor:
 
 def take(x: Tensor, index: Tensor) -> Tensor:
     return x.gather(-1, index.long())
+
+
+def largest(x: Tensor) -> Tensor:
+    return x.amax(-1, keepdim=True)
 
 
 def top_indices(x: Tensor, k: int) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ..backends.base import Array, Backend, Layer
+from ..config.config import Config
 from .architecture import Architecture
 
 # %% ../../nbs/350_model.ipynb #a41545bf
@@ -24,14 +25,26 @@ Terms = dict[str, Array]
 class Model(Layer):
     "`forward(batch)` returns terms to log. `loss` is the one shown, and `objective` the one differentiated."
 
+    likelihood = True  # the loss is a negative log-probability for each token
+    unit = 1  # a row's length is a multiple of this
+
     def __init__(self, B: Backend, arch: Architecture):
         super().__init__()
         self.arch = arch
         self.dtype = B.xp.float32  # of the arithmetic
-        self.activation_checkpointing = False
+        self.activation_checkpointing = self.compiled = False
+
+    @classmethod
+    def configured(cls, arch: Architecture, config: Config) -> Architecture:
+        "`arch` with the `extras` that this kind of model takes from the options."
+        return arch
 
     def forward(self, batch: dict[str, Array]) -> Terms:
         raise NotImplementedError
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        "The scores to report, from the means of an evaluation's terms."
+        return means
 
     def blocks(self) -> list[Any]:
         "The repeated layers, which are compiled and sharded one by one."
