@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 from ..messages import UserError
 
 # %% ../../nbs/115_cache.ipynb #59c4116c
-LAYOUT = 1  # part of every name: raise it when an entry's contents change meaning
+LAYOUT = 2  # part of every name: raise it when an entry's contents change meaning
 
 
 def cache_folder(chosen: str | None = None) -> Path:

@@ -19,6 +19,7 @@ import xxhash
 
 from ..config.data import DataOptions
 from .cache import cache_folder, cached, entry_name
+from .chat import DEFAULT_TEMPLATE
 from .documents import Document, Example, blocks_of, pieces, progress
 from .formats import LongText
 from .order import random_number
@@ -159,7 +160,7 @@ def _masks_prompts(source: Source, options: DataOptions) -> bool:
 
 def _token_rules(source: Source, tokenizer: Tokenizer, options: DataOptions) -> list[Any]:
     "All that decides a source's tokens, apart from its text."
-    template = [tokenizer.chat_template, tokenizer.named] if source.survey.has_examples else None
+    template = [tokenizer.chat_template or DEFAULT_TEMPLATE, tokenizer.named] if source.survey.has_chats else None
     return [tokenizer.fingerprint, template, _masks_prompts(source, options)]
 
 
@@ -184,7 +185,9 @@ def _report_overflow(name: str, shard: Shard, seq_len: int) -> None:
     starts = shard.starts[:-1][np.diff(shard.starts) > seq_len]
     if len(starts):
         prompts = sum(shard.tokens[start + 1 : start + seq_len + 1].max() < 0 for start in starts)
-        counts = f"{len(starts):,} examples are longer than a row of {seq_len}, {prompts:,} by their prompt alone"
+        counts = (
+            f"examples longer than a row of {seq_len}: {len(starts):,}, and {prompts:,} of them by the prompt alone"
+        )
         say(f"{name}: {counts}. They go on in another row, without their start; a larger `seq_len` avoids that.")
 
 # %% ../../nbs/170_corpus.ipynb #88f5253f
@@ -204,6 +207,13 @@ class Corpus:
         "Training tokens in one pass. None with a stream."
         return None if any(portion.source.rest for portion in self.train) else sum(map(len, self.shards))
 
+    @property
+    def valid_specs(self) -> list[dict[str, Any] | None] | None:
+        "The `spec` of each source in the option `valid`, if that was given."
+        if self.options.valid is None:
+            return None
+        return [source.spec for source in _validation_sources([self.train[0].source], self.options)]
+
     def stream(self, seq_len: int, seed: int) -> Stream:
         "The rows of a run."
         sources, options = [portion.source for portion in self.train], self.options
@@ -217,9 +227,9 @@ class Corpus:
             layout, key = Layout(shard, seq_len, options.packing), random_number(seed, index)
             readers[source.name] = self._reader(source, layout, key)
         weights = [source.settings.weight or 0 for source in sources] if sources[0].settings.weight else None
-        description = {"seq_len": seq_len, "seed": seed, "packing": options.packing, "stop": options.stop}
-        description |= {"tokenizer": self.tokenizer.fingerprint, "sources": [*map(self._describe, self.train)]}
-        return Stream(readers, weights, options.stop, description)
+        rules = {"seq_len": seq_len, "seed": seed, "packing": options.packing, "stop": options.stop}
+        contents = {"tokenizer": self.tokenizer.fingerprint, "sources": [*map(self._describe, self.train)]}
+        return Stream(readers, weights, options.stop, {**rules, **contents})
 
     def _reader(self, source: Source, layout: Layout, key: int) -> Reader:
         if source.rest is None:
@@ -230,8 +240,8 @@ class Corpus:
             raise UserError(f"{source.name} needs a `stream_cap_mb` of {needed / 1e6:.2g}, or a smaller `shard_mb`.")
         rules = [repr(source.rest.selection), characters, _token_rules(source, self.tokenizer, options)]
         name = entry_name("stream", source.rest.identity or uuid4().hex, rules, sorted(self.held_out))
-        masks, folder = _masks_prompts(source, options), source.cache / name
-        feed = Feed(source.rest, self.tokenizer, masks, self.held_out, folder, characters, options.stream_cap_mb * 1e6)
+        remote, masks, folder = replace(source.rest), _masks_prompts(source, options), source.cache / name
+        feed = Feed(remote, self.tokenizer, masks, self.held_out, folder, characters, options.stream_cap_mb * 1e6)
         return StreamReader(layout, key, source.settings.repeat, feed)
 
     def _describe(self, portion: Portion) -> dict[str, Any]:
@@ -249,6 +259,8 @@ def _held_out(portions: list[Portion], tokenizer: Tokenizer, options: DataOption
 def prepare(sources: list[Source], tokenizer: Tokenizer, options: DataOptions) -> Corpus:
     "Tokenize `sources` and their validation text, unless the cache has them, and say what was read."
     train, valid = _split(sources, options)
+    if tokenizer.chat_template is None and any(source.survey.has_chats for source in sources):
+        tokenizer.chat_template = DEFAULT_TEMPLATE  # so that it is saved with the model that learns it
     validation = _held_out(valid, tokenizer, options)
     shards = [_tokenized(portion, tokenizer, options) for portion in train]
     for source, shard in zip(sources, shards):

@@ -9,9 +9,11 @@ __all__ = ['Document', 'FIELDS', 'PIECE', 'Example', 'as_document', 'Selection',
 # %% ../../nbs/110_documents.ipynb #52d7587c
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ class Example:
 
 Document = str | LongText | Example
 FIELDS = ("messages", "instruction", "input", "output", "prompt", "completion", "text", "content")
+_FORMS = ({"text"}, {"content"}, {"messages"}, {"instruction", "output"}, {"prompt", "completion"})
 
 # %% ../../nbs/110_documents.ipynb #88f0dbb1
 def _string(value: Any, name: str) -> str:
@@ -71,26 +74,31 @@ def _from_fields(record: Mapping[str, Any], text_fields: Sequence[str]) -> str |
     if "auto" in text_fields:
         if record.get("messages"):
             return Example(_messages(record["messages"]))
-        if record.get("instruction") is not None and "output" in record:
+        if "instruction" in record and text("output"):
             question = "\n\n".join(filter(None, [text("instruction"), text("input")]))
             return Example(_exchange(question, text("output")))
         if isinstance(record.get("prompt"), list) and isinstance(record.get("completion"), list):
             return Example(_messages(record["prompt"] + record["completion"]))
-        if record.get("prompt") is not None and "completion" in record:
+        if "prompt" in record and text("completion"):
             return Example(_exchange(text("prompt"), text("completion")), templated=False)
-        if "text" in record or "content" in record:
+        if any(form <= record.keys() for form in _FORMS):  # also an example with no answer, which counts as empty
             return text("text") or text("content")
     found = ", ".join(record)[:300] or "none"
     raise ValueError(f"found no text among the fields ({found}). Set `text_field`, or `format` to read files as text")
 
 # %% ../../nbs/110_documents.ipynb #2e2b1e01
+@lru_cache(maxsize=64)
+def _names(keys: tuple[Any, ...]) -> list[str]:
+    return [field_name(key) for key in keys]
+
+
 def as_document(record: Any, place: str, text_fields: Sequence[str] = ("auto",)) -> Document:
     "The document in `record`: the first of `text_fields` that it has, where `auto` stands for the usual forms."
     if isinstance(record, LongText):
         return record
     try:
-        if isinstance(record, Mapping):
-            document = _from_fields({field_name(name): value for name, value in record.items()}, text_fields)
+        if isinstance(record, dict | Mapping):  # `dict` is far quicker to check
+            document = _from_fields(dict(zip(_names(tuple(record)), record.values())), text_fields)
         else:
             document = _string(record, "the record")
     except ValueError as error:
@@ -140,7 +148,8 @@ def load_documents(folder: Path, skipped: Counter[str]) -> Iterator[Document]:
 
 def progress(items: Iterable[Any] | None = None, **style: Any) -> tqdm:
     "A bar that appears only if the work takes a while."
-    return tqdm(items, delay=1, leave=False, unit_scale=True, mininterval=0.5, **style)
+    pause = 0.3 if sys.stderr.isatty() else 3  # a log file keeps every redraw
+    return tqdm(items, delay=max(pause, 1), mininterval=pause, leave=False, unit_scale=True, **style)
 
 # %% ../../nbs/110_documents.ipynb #c53debe6
 PIECE = 16_384  # characters

@@ -47,7 +47,7 @@ def extension(path: Path) -> str:
 def open_bytes(path: Path) -> Iterator[Any]:
     "The decompressed bytes of `path`. A file that is unreadable or cut short is the user's to mend."
     try:
-        with COMPRESSIONS.get(path.suffix.lower(), lambda path: open(path, "rb"))(path) as file:  # noqa: SIM115
+        with COMPRESSIONS.get(path.suffix.lower(), lambda path: open(path, "rb"))(path) as file:
             yield file
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
@@ -106,7 +106,7 @@ def is_binary(path: Path, encoding: str) -> bool:
 # %% ../../nbs/100_files.ipynb #9ba20667
 def find_files(pattern: str, encoding: str, excluded: list[Path]) -> tuple[list[Path], Counter[str]]:
     "The files that a path or glob names, sorted, and how many entries were skipped for each reason."
-    found: dict[Path, None] = {}
+    found: dict[Path, Path] = {}  # by real path, so that a link does not repeat a file
     skipped: Counter[str] = Counter()
     visited: set[Path] = set()  # links can lead in a circle
 
@@ -114,7 +114,7 @@ def find_files(pattern: str, encoding: str, excluded: list[Path]) -> tuple[list[
         if not named and (reason := _reason_to_skip(path, excluded, encoding)):
             skipped[reason] += 1
         elif not path.is_dir():
-            found[path] = None
+            found.setdefault(path.resolve(), path)
         elif path.resolve() not in visited:
             visited.add(path.resolve())
             for name in sorted(os.listdir(path)):
@@ -128,7 +128,7 @@ def find_files(pattern: str, encoding: str, excluded: list[Path]) -> tuple[list[
                 visit(match)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return list(found), skipped
+    return list(found.values()), skipped
 
 # %% ../../nbs/100_files.ipynb #6b968c34
 def _matches(pattern: str, excluded: list[Path], skipped: Counter[str]) -> Iterator[Path]:

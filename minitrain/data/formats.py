@@ -9,13 +9,15 @@ __all__ = ['RECORD_LIMIT', 'BLOCK', 'Records', 'too_long', 'LongText', 'field_na
 import csv
 import json
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, TextIO
 
-from .files import FORMATS, extension, open_bytes, open_text
+from .files import COMPRESSIONS, FORMATS, extension, open_bytes, open_text
 from ..messages import UserError
 
 # %% ../../nbs/105_formats.ipynb #20982414
@@ -47,24 +49,26 @@ def _text(path: Path, encoding: str) -> str | LongText:
     start = next(blocks, "")
     if "\0" in start[:8192]:
         raise UserError(f"{path} has zero bytes, so it is binary or UTF-16. For UTF-16, set `encoding`.")
-    return start if len(start) < BLOCK else LongText(chain([start], blocks))
+    text = start.removeprefix("\ufeff")
+    return text if len(start) < BLOCK else LongText(chain([text], blocks))
 
 # %% ../../nbs/105_formats.ipynb #5834860a
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
         if len(line) > RECORD_LIMIT:
             raise too_long(f"{path}, line {number}")
-        yield line
+        yield line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
 
 
 def _json_lines(file: TextIO, path: Path) -> Records:
     for number, line in enumerate(_lines(file, path), 1):
-        if not line.isspace():
+        if line.strip():
             try:
-                record = json.loads(line.lstrip("\ufeff"))  # files joined with `cat` have marks in the middle
+                record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
-                raise UserError(f"{path}, line {number} is not a whole JSON record: {cause}.") from None
+                hint = " If records span lines, set `format` to json." * (line.strip()[-1] in "[{,")
+                raise UserError(f"{path}, line {number} is not a whole JSON record: {cause}.{hint}") from None
             yield f"{path}, line {number}", record
 
 # %% ../../nbs/105_formats.ipynb #54b00be5
@@ -121,14 +125,23 @@ class _JsonWindow:
                 return place, value
 
 
-_VISIBLE, _DECODER = re.compile(r"\S"), json.JSONDecoder()
+_VISIBLE, _DECODER = re.compile(r"[^\s\ufeff]"), json.JSONDecoder()
 
 # %% ../../nbs/105_formats.ipynb #268cb3fd
-def _json(file: TextIO, path: Path) -> Records:
+def _unwrapped(place: str, value: Any, wanted: Collection[str]) -> Records:
+    "The records in a wrapper such as `{'version': 1, 'data': [...]}`, or else `value` itself."
+    if isinstance(value, dict) and not any(field_name(name) in wanted for name in value):
+        lists = [item for item in value.values() if isinstance(item, list)]
+        if len(lists) == 1 and lists[0] and all(isinstance(item, dict) for item in lists[0]):
+            return ((f"{place}, record {number}", item) for number, item in enumerate(lists[0], 1))
+    return iter([(place, value)])
+
+
+def _json(file: TextIO, path: Path, wanted: Collection[str]) -> Records:
     window = _JsonWindow(file, path)
     while window.peek():  # several values in a row are JSON Lines under another name
         if not window.skip("["):
-            yield window.record()
+            yield from _unwrapped(*window.record(), wanted)
         elif not window.skip("]"):
             yield window.record()
             while window.skip(","):
@@ -150,6 +163,16 @@ def _separator(header: str, path: Path, wanted: Collection[str]) -> str:
     return max("\t,;|" if extension(path) == ".tsv" else ",;\t|", key=merit)
 
 # %% ../../nbs/105_formats.ipynb #71c4370c
+def _header(cells: list[str], wanted: Collection[str], place: str) -> list[str]:
+    names = [field_name(cell) for cell in cells]
+    if not set(names) & set(wanted):
+        remedy = "Set `text_field`, or remove any rows above the header"
+        raise UserError(f"{place}: found no text among the columns ({', '.join(names)[:300]}). {remedy}.")
+    if repeated := [name for name in wanted if names.count(name) > 1]:
+        raise UserError(f"{place}: two columns are called {repeated[0]!r}.")
+    return names
+
+# %% ../../nbs/105_formats.ipynb #bda81b5b
 def _csv(file: TextIO, path: Path, wanted: Collection[str]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     lines, above = _lines(file, path), []
@@ -159,27 +182,30 @@ def _csv(file: TextIO, path: Path, wanted: Collection[str]) -> Records:
             break
     if not above:
         return
-    rows = csv.reader(chain(above[-1:], lines), delimiter=_separator(above[-1], path, wanted), strict=True)
+    separator = _separator(above[-1], path, wanted)
+    spaced = 0 < above[-1].count(separator) == above[-1].count(separator + " ")  # typed by hand: `id, text`
+    rows = csv.reader(chain(above[-1:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     place = f"{path}, line {len(above)}"
     try:
-        header = [field_name(name).strip('"') for name in next(rows)]
-        if repeated := [name for name in wanted if header.count(name) > 1]:
-            raise csv.Error(f"two columns are called {repeated[0]!r}")
+        header = _header(next(rows), wanted, place)
         while (place := f"{path}, line {len(above) + rows.line_num}") and (row := next(rows, None)) is not None:
             if any(cell.strip() for cell in row):
                 if len(row) < len(header) - header.count("") or any(row[len(header) :]):
                     raise csv.Error(f"{len(row)} cells under a header of {len(header)} ({', '.join(header)[:200]})")
                 yield place, dict(zip(header, row))
     except csv.Error as error:
-        advice = "The first row must name the columns, and text with separators or quotes must be quoted"
-        raise UserError(f"{place}: {error}. {advice}.") from None
+        raise UserError(f"{place}: {error}. Text with separators or quotes must be quoted.") from None
 
-# %% ../../nbs/105_formats.ipynb #a06ac24a
+# %% ../../nbs/105_formats.ipynb #fde7b5a2
 def _table(path: Path, wanted: Collection[str]) -> Records:
     import pyarrow
     import pyarrow.parquet
 
-    with open_bytes(path) as file:
+    with open_bytes(path) as file, TemporaryFile() as unpacked:
+        if path.suffix.lower() in COMPRESSIONS:  # a table is read from its end
+            shutil.copyfileobj(file, unpacked)
+            unpacked.seek(0)
+            file = unpacked
         try:
             if extension(path) == ".parquet":
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
@@ -196,7 +222,7 @@ def _table(path: Path, wanted: Collection[str]) -> Records:
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"Cannot read {path}: {error}") from None
 
-# %% ../../nbs/105_formats.ipynb #e55b3532
+# %% ../../nbs/105_formats.ipynb #522adb0a
 def read_records(path: Path, wanted: Collection[str], encoding: str = "utf-8", format: str | None = None) -> Records:
     "Every record of a file. `wanted` names the fields that may hold text."
     kind = FORMATS.get(extension(path), "text")
@@ -206,7 +232,7 @@ def read_records(path: Path, wanted: Collection[str], encoding: str = "utf-8", f
         yield str(path), _text(path, encoding)
     else:
         with open_text(path, encoding) as file:
-            if (format or kind) == "csv":
-                yield from _csv(file, path, wanted)
+            if (format or kind) == "jsonl":
+                yield from _json_lines(file, path)
             else:
-                yield from (_json if (format or kind) == "json" else _json_lines)(file, path)
+                yield from (_json if (format or kind) == "json" else _csv)(file, path, wanted)

@@ -12,7 +12,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,14 +45,18 @@ START: Position = {"bookmark": None, "documents": 0}
 PAUSES = (0.5, 2, 8, 30, 60)  # seconds before each new attempt
 
 
+@dataclass
 class Remote:
     "A `datasets.IterableDataset`, read a shard at a time."
 
-    def __init__(self, name: str, load: Callable[[], Any], selection: Selection, identity: Any = None):
-        self.name, self.load, self.selection = name, load, selection
-        self.identity = identity  # names the contents for good, where that is possible
+    name: str
+    load: Callable[[], Any]
+    selection: Selection
+    identity: Any = None  # names the contents for good, where that is possible
+    second: Position | None = None  # where the second shard starts
+
+    def __post_init__(self) -> None:
         self.position: Position | None = None  # after the last whole shard; None at the end
-        self.second: Position | None = None  # where the second shard starts
         self.cancelled = threading.Event()
 
     def _records(self, bookmark: Any) -> Records:
@@ -65,15 +69,13 @@ class Remote:
                 already = handed_on
                 for number, record in enumerate(self._dataset, 1):
                     if self.cancelled.is_set():
-                        raise UserError(f"The stream {self.name} is closed.")
+                        raise InterruptedError("the stream is closed")
                     if number > already:
                         failures, handed_on = 0, handed_on + 1
                         yield self.name, record
                         if handed_on == 1000:
                             bookmark, handed_on, already = self._dataset.state_dict(), 0, 0
                 return
-            except UserError:
-                raise
             except Exception as error:  # each layer of the network has its own types
                 if not _may_pass(error) or failures == len(PAUSES) or self.cancelled.is_set():
                     raise UserError(f"Cannot read {self.name}: {_cause(error)}") from error
@@ -100,6 +102,11 @@ class Remote:
         "Keep the first shard's text: validation and the tokenizer are made from it."
         save_documents(folder, lambda skipped: self.read(START, characters, skipped))
         (folder / "position.json").write_text(json.dumps(self.position))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        "Let go of the connection."
+        self.position, self._open = None, iter([])
 
     def load_start(self, folder: Path) -> bool:
         "Whether anything follows the shard in `folder`."

@@ -121,7 +121,6 @@ class StreamReader(Reader):
         self.feed, self.per_pass, self.marks = feed, None, [Mark(0, 0, None)]
         self._shards: dict[int, Future[Layout | None]] = {}
         self._thread = ThreadPoolExecutor(1)
-        feed.remote.cancelled.clear()
 
     def _load(self, index: int) -> Layout | None:
         "Runs in the thread, in order, so that each shard leaves the mark for the next."
@@ -173,5 +172,6 @@ class StreamReader(Reader):
     def close(self) -> None:
         self.feed.remote.cancelled.set()
         self._thread.shutdown(cancel_futures=True)
+        self.feed.remote.hang_up()
         if not self.feed.remote.identity:  # no later run could recognise these shards
             shutil.rmtree(self.feed.folder, ignore_errors=True)

@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..config.data import DataOptions
+from ..config.data import DataOptions, Format
 from ..config.options import Options, option
 from .cache import cache_folder, cached, entry_name, is_entry
 from .documents import FIELDS, Document, Selection, load_documents, save_documents
@@ -42,10 +42,17 @@ class SourceOptions(Options):
     repeat: int = option(0, "Most passes", least=0)
     min_length: int = option(0, "Skip documents with fewer characters", least=0, most=1_000_000)
     encoding: str = option("utf-8", "Encoding of its files")
-    format: str | None = option(None, "Read its files as this")
+    format: Format | None = option(None, "Read its files as this")
     config: str | None = option(None, "Configuration of a Hub data set")
     split: str | None = option(None, "Split of a Hub data set. Default: `train`")
     revision: str | None = option(None, "Commit of a Hub data set. Default: the latest")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"Unknown encoding {self.encoding!r}. Try utf-8, cp1252 or utf-16.") from None
 
     @property
     def selection(self) -> Selection:
@@ -201,10 +208,8 @@ def _tables(data: Any) -> list[dict[str, Any]]:
     "One table of settings for each source in `data`."
     if data is None:
         return [{"path": DEMO}]
-    listed = isinstance(data, list | tuple) and 2 * sum(_is_source(item, len(data)) for item in data[:99]) >= min(
-        max(len(data), 1), 99
-    )
-    items = data if listed else [data]
+    votes = [_is_source(item, len(data)) for item in data[:100]] if isinstance(data, list | tuple) else []
+    items = data if votes and 2 * sum(votes) >= len(votes) else [data]
     return [
         dict(item) if _is_table(item) else {"path" if isinstance(item, str | os.PathLike) else "data": item}
         for item in items
@@ -221,18 +226,12 @@ def _settle(tables: list[dict[str, Any]], options: DataOptions) -> list[SourceOp
     shared: list[dict[str, Any]] = [{"encoding": options.encoding, "format": options.format} for _ in tables]
     for name, values in lists.items():
         if values and len(values) != len(tables) and (len(values) > 1 or name == "weight"):
-            raise UserError(f"Got {len(values)} values of {name} for {len(tables)} sources. Give one for each.")
+            raise UserError(f"Got {len(values)} values of {name} for {len(tables)} source(s). Give one for each.")
         for index, settings in enumerate(shared):
             settings[name] = values[index % len(values)] if values else None
     settled = [SourceOptions.of(**settings | table) for settings, table in zip(shared, tables)]
     if len({settings.weight is None for settings in settled}) > 1:
         raise UserError("Give a weight to every source, or to none.")
-    for settings in settled:
-        DataOptions.of(format=settings.format)
-        try:
-            "".encode(settings.encoding)
-        except LookupError:
-            raise UserError(f"Unknown encoding {settings.encoding!r}. Try utf-8, cp1252 or utf-16.") from None
     return settled
 
 

@@ -28,6 +28,7 @@ class Survey:
     lengths: np.ndarray  # characters
     bytes: int
     has_examples: bool
+    has_chats: bool  # examples that go through the chat template
     skipped: dict[str, int]
 
     @property
@@ -51,14 +52,16 @@ def take_survey(name: str, documents: Callable[[Counter[str]], Iterator[Document
     "Read `documents`, unless the cache has this `entry`."
 
     def read() -> Survey:
-        hashes, lengths, total, has_examples = array("Q"), array("q"), 0, False
+        hashes, lengths, total, templated = array("Q"), array("q"), 0, set()
         skipped: Counter[str] = Counter()
         for document in progress(documents(skipped), desc=f"Reading {name}", unit=" documents"):
             hash, characters, size = measure(document)
             hashes.append(hash)
             lengths.append(characters)
-            total, has_examples = total + size, has_examples or isinstance(document, Example)
-        return Survey(np.asarray(hashes), np.asarray(lengths), total, has_examples, dict(skipped))
+            total += size
+            if isinstance(document, Example):
+                templated.add(document.templated)
+        return Survey(np.asarray(hashes), np.asarray(lengths), total, bool(templated), any(templated), dict(skipped))
 
     def save(folder: Path) -> None:
         facts = vars(read())
