@@ -166,8 +166,6 @@ def _for_every_reader(arch: Architecture, kind: str) -> dict[str, Any]:
     if kind == "gpt2":
         return {"n_ctx": arch.context, "resid_pdrop": arch.dropout, "embd_pdrop": arch.dropout, "attn_pdrop": 0.0}
     keys: dict[str, Any] = {"use_sliding_window": bool(arch.window), "max_window_layers": 0} if arch.qk_norm else {}
-    if kind == "mistral":
-        keys["layer_types"] = ["sliding_attention"] * arch.layers
     if (scaling := arch.rope_scaling) and scaling["rope_type"] != "linear":
         blend = {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if scaling["rope_type"] == "llama3" else {}
         keys["rope_scaling"] = blend | {"original_max_position_embeddings": arch.context} | scaling

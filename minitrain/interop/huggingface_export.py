@@ -65,7 +65,7 @@ def _write_json(path: Path, contents: dict[str, Any]) -> None:
 def _beyond_mlx_lm(arch: Architecture, kind: str) -> list[str]:
     scaling = arch.rope_scaling or {}
     used = {
-        "window": (arch.window or arch.context) < arch.context and kind != "mistral",
+        "window": (arch.window or arch.context) < arch.context,
         "rope_scaling": scaling and (arch.experts or scaling.get("attention_factor")),
         "head_dim": kind == "mixtral" and arch.heads * arch.head_dim != arch.dim,
         "ffn_dim": kind == "gpt2" and arch.ffn_dim != 4 * arch.dim,

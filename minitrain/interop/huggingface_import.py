@@ -25,8 +25,8 @@ from ..models.saved import SavedModel
 # %% ../../nbs/710_huggingface_import.ipynb #a4626d73
 def _fetch(name: str, file: str) -> Path | None:
     "`file` of the folder or Hub repository `name`, if it has one."
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder / file if (folder / file).is_file() else None
     from huggingface_hub import errors, hf_hub_download
 
     try:
