@@ -178,6 +178,8 @@ def test_one_file_gives_up_exactly_its_tail(tmp_path, words):
     held = corpus.validation["book.txt"]
     assert (held.tokens, held.bytes, corpus.tokenizer.vocab_size) == (len(text) - cut + 1, len(text[cut:].encode()), 13)
     assert sum(len(rows["ids"]) for rows in held.rows(8, limit=3)) == 3
+    shutil.rmtree(Path(held.shard.tokens.base.filename).parent)  # so that it is read without the training text
+    assert held_out(build(tmp_path / "book.txt", valid_fraction=0.1, tokenizer="chars")) == [text[cut:]]
 
 
 def test_the_tokenizer_does_not_learn_from_validation_text():
@@ -206,6 +208,11 @@ def test_a_long_document_gets_the_ids_of_the_whole(tmp_path, learn):
     learn([text]).save(tmp_path)
     tokens = build({"data": [text]}, valid={"data": ["v"]}, tokenizer=tmp_path).shards[0].tokens
     assert tokens[1:-1].tolist() == tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+
+
+def test_a_tokenizer_that_drops_characters_is_reported(capsys):
+    prepare_evaluation({"data": ["abc ßßß"]}, sentencepiece_like(["abc"]), DataOptions())
+    assert "cannot spell all of texts" in capsys.readouterr().err
 
 
 def test_large_ids_survive(tmp_path):
@@ -384,6 +391,7 @@ def test_tokenize_fills_the_cache_for_training(tmp_path, monkeypatch):
         (NUMBERED, {"valid": NUMBERED, "valid_fraction": 0.1}, "either"),
         ([{"title": "a", "body": "b"}], {}, r"record 1.*\(title, body\).*text_field"),
         ([{"text": ["a"]}], {}, "holds list, not text"),
+        ({"path": __file__, "split": "test"}, {}, "not a Hub data set"),
         (7, {}, "Cannot read int"),
     ],
 )

@@ -26,7 +26,7 @@ from ..messages import UserError
 def _open_zstd(path: Path) -> Any:
     import pyarrow
 
-    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
+    return io.BufferedReader(pyarrow.input_stream(open(path, "rb"), compression="zstd"))
 
 
 COMPRESSIONS: dict[str, Callable[[Path], Any]] = {

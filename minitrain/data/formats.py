@@ -183,7 +183,7 @@ def _csv(file: TextIO, path: Path, wanted: Collection[str]) -> Records:
     if not above:
         return
     separator = _separator(above[-1], path, wanted)
-    spaced = 0 < above[-1].count(separator) == above[-1].count(separator + " ")  # typed by hand: `id, text`
+    spaced = bool(re.fullmatch(rf"\S+(?:[{separator}] \S+)+\n?", above[-1]))  # typed by hand: `id, text`
     rows = csv.reader(chain(above[-1:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     place = f"{path}, line {len(above)}"
     try:

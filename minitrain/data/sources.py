@@ -49,6 +49,8 @@ class SourceOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.path and self.data is not None:
+            raise UserError("A source has either a `path` or `data`.")
         try:
             "".encode(self.encoding)
         except LookupError:
@@ -170,18 +172,8 @@ def _from_remote(name: str, settings: SourceOptions, cache: Path, remote: Remote
     return Source(name, settings, lambda skipped: load_documents(folder(), skipped), cache, stamp, rest=rest)
 
 # %% ../../nbs/130_sources.ipynb #7ff6b432
-def _open(name: str, settings: SourceOptions, options: DataOptions, exclude: Path | None) -> Source:
+def _from_python(name: str, settings: SourceOptions, options: DataOptions) -> Source:
     cache, data = cache_folder(options.cache_dir), settings.data
-    if settings.path == [DEMO]:
-        return _from_object(name, settings, cache, _demo_texts())
-    if settings.path and (hub := hub_name(settings.path[0])):
-        config, split = settings.config or hub.config, settings.split or hub.split
-        remote, revision = open_hub(hub.repository, config, split, settings.revision, settings.selection)
-        pinned = replace(settings, path=[f"hf:{hub.repository}"], config=config, split=split, revision=revision)
-        return _from_remote(name, pinned, cache, remote, options)
-    if settings.path:
-        excluded = [cache, *filter(is_entry, cache.glob("*")), *([exclude] if exclude else [])]
-        return _from_files(name, settings, cache, [Path(path).resolve() for path in excluded])
     if isinstance(data, Mapping) and (settings.split or "train") in data:  # a `DatasetDict`
         data = data[settings.split or "train"]
     if hasattr(data, "load_state_dict"):  # an `IterableDataset`
@@ -190,7 +182,24 @@ def _open(name: str, settings: SourceOptions, options: DataOptions, exclude: Pat
         raise UserError(f"Cannot read {type(data).__name__} as data. Give a path, or a list of texts or records.")
     return _from_object(name, settings, cache, data)
 
-# %% ../../nbs/130_sources.ipynb #f3eadcf0
+# %% ../../nbs/130_sources.ipynb #d6168f96
+def _open(name: str, settings: SourceOptions, options: DataOptions, exclude: Path | None) -> Source:
+    cache = cache_folder(options.cache_dir)
+    if settings.path == [DEMO]:
+        return _from_object(name, settings, cache, _demo_texts())
+    if settings.path and len(settings.path) == 1 and (hub := hub_name(settings.path[0])):
+        config, split = settings.config or hub.config, settings.split or hub.split
+        remote, revision = open_hub(hub.repository, config, split, settings.revision, settings.selection)
+        pinned = replace(settings, path=[f"hf:{hub.repository}"], config=config, split=split, revision=revision)
+        return _from_remote(name, pinned, cache, remote, options)
+    if settings.path:
+        if settings.config or settings.split or settings.revision:
+            raise UserError(f"{name} is not a Hub data set, so it has no `config`, `split` or `revision`.")
+        excluded = [cache, *filter(is_entry, cache.glob("*")), *([exclude] if exclude else [])]
+        return _from_files(name, settings, cache, [Path(path).resolve() for path in excluded])
+    return _from_python(name, settings, options)
+
+# %% ../../nbs/130_sources.ipynb #3f0a4776
 def _is_table(item: Any) -> bool:
     return isinstance(item, Mapping) and bool({"path", "data"} & set(item)) and not set(FIELDS) & set(item)
 
@@ -215,7 +224,7 @@ def _tables(data: Any) -> list[dict[str, Any]]:
         for item in items
     ]
 
-# %% ../../nbs/130_sources.ipynb #3f0a4776
+# %% ../../nbs/130_sources.ipynb #411b0567
 def _settle(tables: list[dict[str, Any]], options: DataOptions) -> list[SourceOptions]:
     "Each source's own settings, over those of the run."
     lists = {"weight": options.weights, "text_field": options.text_field, "limit": options.limit}
@@ -238,7 +247,7 @@ def _settle(tables: list[dict[str, Any]], options: DataOptions) -> list[SourceOp
 def _is_file(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and os.path.isfile(path)
 
-# %% ../../nbs/130_sources.ipynb #411b0567
+# %% ../../nbs/130_sources.ipynb #48daf59d
 def open_sources(data: Any, options: DataOptions, exclude: Path | None = None) -> list[Source]:
     "The sources that `data` names. Nothing in the folder `exclude` is data."
     sources: list[Source] = []

@@ -85,10 +85,10 @@ def _cuts(survey: Survey, fraction: float | None) -> np.ndarray:
     sizes = cuts * copies
     large = sizes > (max(fraction * total, 2000) if len(cuts) > 1 else 0)
     small = np.flatnonzero(~large)
-    if survey.has_examples:
-        small = np.arange(len(cuts))
-    else:
+    if not survey.has_examples:
         cuts[large] = (cuts[large] * (1 - fraction) + 1e-6).astype(np.int64)  # 1e-6: 0.7 * 10 must not round down
+    elif len(small) < 2:
+        small = np.arange(len(cuts))
     middles = np.cumsum(sizes[small]) - sizes[small] / 2
     wanted = max(int(np.searchsorted(middles, fraction * sizes[small].sum())), 1)
     cuts[small[: min(wanted, len(small) - 1)]] = 0

@@ -58,6 +58,35 @@ def _settings(name: str) -> tuple[dict[str, str], str | None]:
     return {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}, template
 
 # %% ../../nbs/120_tokenizer.ipynb #63e74c10
+def _encode(inner: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.Encoding]:
+    try:
+        return inner.encode_batch_fast(texts, add_special_tokens=False)
+    except Exception as error:  # the library has no narrower type
+        unknown = next((char for text in texts for char in text if inner.token_to_id(char) is None), None)
+        if unknown is None or "vocabulary" not in str(error):
+            raise UserError(f"Cannot tokenize the text: {error}") from None
+        raise UserError(f"The tokenizer has no token for {unknown!r} (U+{ord(unknown):04X}).") from None
+
+
+def _lead(inner: tokenizers.Tokenizer) -> tuple[str, int]:
+    "What to put before a piece that continues another, and how many tokens that makes."
+    if inner.token_to_id("a") is not None and inner.decode(_encode(inner, ["a"])[0].ids * 2) == "a a":
+        return "\n", len(_encode(inner, ["\n"])[0])
+    return "", 0
+
+# %% ../../nbs/120_tokenizer.ipynb #9fd61f03
+def _token_sizes(inner: tokenizers.Tokenizer, vocab_size: int) -> np.ndarray:
+    sizes = np.zeros(vocab_size, np.int32)
+    byte_level = "ByteLevel" in repr(inner.decoder)  # each character of a token stands for one byte
+    space = " " if "▁" in repr(inner.decoder) else "▁"
+    for token, id in inner.get_vocab().items():
+        text = "." if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else token.replace("▁", space)
+        sizes[id] = len(token) if byte_level else len(text.encode())
+    for id, added in inner.get_added_tokens_decoder().items():
+        sizes[id] = 0 if added.special else len(added.content.encode())
+    return sizes
+
+# %% ../../nbs/120_tokenizer.ipynb #a28ced26
 class Tokenizer:
     "A `tokenizers.Tokenizer` with an end-of-text token and perhaps a chat template."
 
@@ -90,28 +119,11 @@ class Tokenizer:
 
     def encode_parts(self, parts: Sequence[Part]) -> list[list[int]]:
         "The ids of each part, computed on all cores."
-        lead, lead_length = self._lead
+        lead, lead_length = _lead(self.inner)
         texts = [lead * part.continues + part.content for part in parts if isinstance(part.content, str)]
-        encodings = iter(self._encode(texts))
+        encodings = iter(_encode(self.inner, texts))
         encoded = [next(encodings).ids if isinstance(part.content, str) else [part.content] for part in parts]
         return [ids[lead_length:] if lead and part.continues else ids for part, ids in zip(parts, encoded)]
-
-    def _encode(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        try:
-            return self.inner.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:  # the library has no narrower type
-            unknown = next((char for text in texts for char in text if self.inner.token_to_id(char) is None), None)
-            if unknown is None or "vocabulary" not in str(error):
-                raise UserError(f"Cannot tokenize the text: {error}") from None
-            raise UserError(f"The tokenizer has no token for {unknown!r} (U+{ord(unknown):04X}).") from None
-
-    @cached_property
-    def _lead(self) -> tuple[str, int]:
-        try:
-            letter = self._encode(["a"])[0].ids
-            return ("\n", len(self._encode(["\n"])[0])) if self.decode(letter * 2) == "a a" else ("", 0)
-        except UserError:  # a vocabulary of characters that lacks this one
-            return "", 0
 
     def decode(self, ids: Iterable[int]) -> str:
         "The text of `ids`, special tokens included."
@@ -124,22 +136,15 @@ class Tokenizer:
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        sizes = np.zeros(self.vocab_size, np.int32)
-        byte_level = "ByteLevel" in repr(self.inner.decoder)  # each character of a token stands for one byte
-        space = " " if "▁" in repr(self.inner.decoder) else "▁"
-        for token, id in self.inner.get_vocab().items():
-            text = "." if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else token.replace("▁", space)
-            sizes[id] = len(token) if byte_level else len(text.encode())
-        for id, added in self.inner.get_added_tokens_decoder().items():
-            sizes[id] = 0 if added.special else len(added.content.encode())
-        return sizes
+        return _token_sizes(self.inner, self.vocab_size)
 
     @cached_property
     def fingerprint(self) -> str:
         "Equal for tokenizers that give the same ids."
-        vocabulary = sorted(self.inner.get_vocab().items())
-        rules = [repr(self.inner.normalizer), repr(self.inner.pre_tokenizer), json.loads(self.inner.to_str())["model"]]
-        return xxhash.xxh3_128_hexdigest(json.dumps([vocabulary, rules, self.specials, self.eos_id]).encode())
+        saved = json.loads(self.inner.to_str())
+        rules = [saved["normalizer"], saved["pre_tokenizer"], saved["model"]["vocab"], saved["model"].get("merges")]
+        added = [(token["id"], token["content"], token["special"]) for token in saved["added_tokens"]]
+        return xxhash.xxh3_128_hexdigest(json.dumps([rules, added, self.eos_id]).encode())
 
     def save(self, folder: str | os.PathLike) -> None:
         "Write the files that `load` and transformers' `AutoTokenizer` read."
@@ -161,7 +166,7 @@ class Tokenizer:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"Cannot load the tokenizer {name!r}: {cause}") from error
 
-# %% ../../nbs/120_tokenizer.ipynb #9fd61f03
+# %% ../../nbs/120_tokenizer.ipynb #9a218ecf
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
     inner = tokenizers.Tokenizer(model)
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
