@@ -7,8 +7,8 @@ import numpy as np
 
 from minitrain.backends.base import get_backend
 from minitrain.data.tokenizer import byte_tokenizer, learn_bpe
-from minitrain.interop.layout import weight_shapes
 from minitrain.models.architecture import architecture
+from minitrain.models.model import shapes
 from minitrain.models.saved import SavedModel, skeleton
 
 BACKENDS = ["torch", "mlx"]
@@ -25,12 +25,12 @@ def random_model(family="llama", tokenizer=None, **settings):
     tokenizer, rng = tokenizer or byte_tokenizer(), np.random.default_rng(0)
     sizes = {"vocab_size": tokenizer.vocab_size, "context": 64, "layers": 2, "dim": 32, "heads": 4}
     arch = architecture(family, **sizes | settings)
-    shapes = weight_shapes(arch)
+    wanted = shapes(skeleton(get_backend("torch"), arch))
     weights = {
         name: rng.normal(1 if name.endswith("norm.weight") else 0, 0.25, shape).astype("f4")
-        for name, shape in shapes.items()
+        for name, shape in wanted.items()
     }
-    return SavedModel(arch, tokenizer, shapes, weights.__getitem__)
+    return SavedModel(arch, tokenizer, wanted, weights.__getitem__)
 
 
 def built(saved, backend="torch"):

@@ -20,7 +20,8 @@ from minitrain.models.model import Model
 
 GREEDY = Sampling(max_tokens=14, temperature=0)
 LETTERS = char_tokenizer("abcdefghijklmnopqrstuvwxyz ")
-FAMILIES = [("llama", {"kv_heads": 2, "window": 5}), ("gpt2", {}), ("mixtral", {})]
+IDEAS = {"mix_embedding": True, "smear": True, "value_embeddings": True, "hash_rows": 64, "longest_ngram": 4}
+FAMILIES = [("llama", {"kv_heads": 2, "window": 5}), ("gpt2", {}), ("mixtral", {}), ("sprint", {"extras": IDEAS})]
 PROMPTS = [[1], [5, 3, 8, 2, 2], list(range(20))]
 
 
@@ -52,10 +53,15 @@ def test_the_step_still_works_when_traced_once(family, options, prompts):
 
     model, darts = built(random_model(family, **options)), torch.ones(len(prompts), 1)
     steps = Steps(model, prompts, 14, model.arch.vocab_size, GREEDY)
+
+    def step(*inputs):
+        tokens.append(steps.next(*inputs))  # tracing also runs the step
+        return tokens[-1]
+
     with model.B.inference(model):
         tokens = [steps.first(darts)]
-        replay = make_fx(lambda *inputs: steps.next(*inputs))(tokens[0], torch.tensor(0), darts)
-        for index in torch.arange(13):
+        replay = make_fx(step)(tokens[0], torch.tensor(0), darts)
+        for index in torch.arange(1, 13):
             tokens.append(replay(tokens[-1], index, darts))
     assert torch.hstack(tokens).tolist() == tokens_of(model, prompts, GREEDY)
 

@@ -2,6 +2,7 @@ import json
 import subprocess
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tokenizers
 from random_models import AWKWARD, TEXTS, built, random_model, small_bpe
@@ -20,19 +21,24 @@ GROUPED = {"kv_heads": 2, "rope_base": 500.0}
 PLAIN = GROUPED | {"qk_norm": False}
 
 
-def llama_cpp(program, file, text, options):
-    command = [program, "--model", file, "--prompt", text, "--no-escape", *options.split()]
+def llama_cpp(program, file, text, *options):
+    command = [program, "--model", file, "--prompt", text, "--no-escape", *options]
     result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode(errors="replace")
 
 
 def assert_same_text(saved, folder, tokens=24):
-    options = f"-n {tokens} -c 256 -t 1 --temp 0 -no-cnv --no-display-prompt --no-warmup -fa off -ctk f32 -ctv f32"
-    theirs = llama_cpp("llama-completion", write_gguf(saved, folder), PROMPT, options)
+    "On a busy machine llama-completion exits before it has printed everything, so its session file is the record."
+    options = f"-n {tokens + 1} -c 256 -t 1 --temp 0 -no-cnv --no-warmup -fa off -ctk f32 -ctv f32".split()
+    options += ["--no-display-prompt", "--prompt-cache-all", "--prompt-cache", folder / "session"]
+    printed = llama_cpp("llama-completion", write_gguf(saved, folder), PROMPT, *options)
+    _, _, count, *ids = np.fromfile(folder / "session", np.int32, 256).tolist()  # all tokens but the last
+    prompt = encode_prompt(saved.tokenizer, PROMPT)
     [ours] = generate(built(saved), saved.tokenizer, [PROMPT], Sampling(max_tokens=tokens, temperature=0))
-    assert len(ours) >= 8
-    assert theirs.removesuffix("\n\n").removesuffix(" [end of text]\n").rstrip("\ufffd") == ours
+    assert ids[: len(prompt)] == prompt and len(ours) >= 8
+    assert saved.tokenizer.decode(ids[:count]).rstrip("\ufffd") == saved.tokenizer.decode(prompt) + ours
+    assert ours.startswith(printed[: len(ours)].rstrip("\ufffd"))
 
 
 def scaled(kind):

@@ -46,21 +46,20 @@ class Steps:
         return choose(self.model.B, logits[:, : self.vocab_size], darts, self.sampling)
 
 # %% ../../nbs/610_decoding.ipynb #97156823
-def _fastest(steps: Steps, ids: Array, darts: Array) -> Callable[[Array, int, Array], Array]:
+def _fastest(steps: Steps, count: int) -> Callable[[Array, int, Array], Array]:
     B = steps.model.B
-    if B.xp.__name__ == "torch" and B.accelerated() and len(darts) > 8:  # recording costs a few steps
-        from minitrain.inference.torch_replay import can_replay, recorded
+    if B.xp.__name__ == "torch" and B.accelerated() and count > 8:  # recording costs a few steps
+        from minitrain.inference.torch_replay import Replayed, can_replay
 
         if can_replay(steps.model):
-            places = B.arange(len(darts))
-            replay = recorded(steps.next, ids, places[0], darts[0])
+            replay, places = Replayed(steps.next), B.arange(count)
             return lambda ids, index, darts: replay(ids, places[index], darts)
     return steps.next
 
 
 def _run(steps: Steps, darts: Array) -> Iterator[np.ndarray]:
     B, ids = steps.model.B, steps.first(darts[0])
-    step, launch = _fastest(steps, ids, darts), getattr(B.xp, "async_eval", lambda array: None)
+    step, launch = _fastest(steps, len(darts)), getattr(B.xp, "async_eval", lambda array: None)
     launch(ids)
     for index in range(len(darts) - 1):
         ready, ids = ids, step(ids, index, darts[index + 1])

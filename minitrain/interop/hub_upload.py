@@ -11,8 +11,10 @@ from pathlib import Path
 from ..messages import UserError
 
 # %% ../../nbs/720_hub_upload.ipynb #587383cc
-def push_folder(folder: Path, repo: str, private: bool = True) -> str:
-    "Upload `folder` to the model repository `repo` in one commit, and return the repository's address."
+def push_folder(
+    folder: Path, repo: str, private: bool = True, into: str = "", replaces: str = "model*.safetensors*"
+) -> str:
+    "Upload `folder` to the path `into` of `repo`, in place of the files that match `replaces`. Returns the address."
     from huggingface_hub import HfApi, errors
 
     if not folder.is_dir():
@@ -22,8 +24,7 @@ def push_folder(folder: Path, repo: str, private: bool = True) -> str:
         address = hub.create_repo(repo, private=private, exist_ok=True)
         if private and not hub.model_info(address.repo_id).private:
             raise UserError(f"{repo} is public. Ask for a public upload, or name a private repository.")
-        # Weights of an earlier push that were sharded differently would be loaded in place of these.
-        hub.upload_folder(repo_id=address.repo_id, folder_path=folder, delete_patterns="model*.safetensors*")
+        hub.upload_folder(repo_id=address.repo_id, folder_path=folder, path_in_repo=into, delete_patterns=replaces)
     except (OSError, errors.HTTPError, errors.HFValidationError) as error:
         raise UserError(f"Cannot push to {repo} (`hf auth login` gives access): {error}") from error
     return str(address)
