@@ -10,11 +10,21 @@ from pathlib import Path
 
 from ..config.config import Config
 from ..data.tokenizer import Tokenizer
+from ..inference.sampling import Sampling
+from .dashboard import Dashboard, in_jupyter
 from .metrics import MetricsFile
+from .profile import Profile
 from .progress import LossPlot, ProgressBar
+from .samples import Sampler, SaySamples
+from .wandb import WandB
 from ..training.trainer import Callback
 
-# %% ../../nbs/790_watchers.ipynb #546b6aad
+# %% ../../nbs/790_watchers.ipynb #263a458e
 def watchers(config: Config, out: Path, tokenizer: Tokenizer, prompt: str) -> list[Callback]:
     "For the first process only. Samples continue `prompt`."
-    return [MetricsFile(out), ProgressBar(), LossPlot(out)]
+    assert config.seq_len
+    can_write = config.model != "autoencoder"
+    sampler = Sampler(tokenizer, prompt, Sampling(max_tokens=config.sample_tokens * can_write, seed=config.seed))
+    shown = [Dashboard(sampler)] if in_jupyter() else [ProgressBar(), SaySamples(sampler)]
+    remote = [WandB(config, out, sampler)] if config.wandb else []
+    return [Profile(out, config.seq_len), MetricsFile(out), *remote, *shown, LossPlot(out)]
