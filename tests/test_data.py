@@ -27,13 +27,6 @@ NUMBERED = [f"Document number {number}." for number in range(100)]
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MINITRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 def build(data, **given):
     options = DataOptions(**{"tokenizer": "bytes"} | given)
     sources = open_sources(data, options)

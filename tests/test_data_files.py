@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from minitrain.config.data import DataOptions
 from minitrain.data import formats
 from minitrain.data.sources import open_sources
+from minitrain.data.tokenizer import byte_tokenizer
 from minitrain.messages import UserError
 
 TEXTS = ["NA", "007", "2024-01-02", 'a, "b"; c\td', "two\nlines\n", " বাংলা\u2029\x85 ", "null"]
@@ -167,6 +168,14 @@ def test_a_folder_is_read_in_order_without_hidden_binary_and_output_files(tmp_pa
     build(data, cache_dir=data / "cache")
     assert "skipped 2 hidden, 1 binary, 1 output folder, 1 empty" in capsys.readouterr().err
     assert len(read(data, cache_dir=data / "cache")) == 4
+
+
+def test_what_other_tools_save_beside_the_text_is_not_data(tmp_path):
+    from datasets import Dataset
+
+    Dataset.from_list(RECORDS).save_to_disk(tmp_path)
+    byte_tokenizer().save(tmp_path)
+    assert read(tmp_path) == TEXTS
 
 
 def test_format_overrides_the_extension(tmp_path):

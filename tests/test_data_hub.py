@@ -155,6 +155,25 @@ def test_a_tokenizer_loads_by_name(hub, tmp_path):
         Tokenizer.load("tales/none")
 
 
+def test_a_run_on_a_stream_and_local_chats_resumes_exactly(hub, tmp_path, tiny):
+    import minitrain
+
+    def losses(out):
+        return [json.loads(line)["loss"] for line in (tmp_path / out / "metrics.jsonl").read_text().splitlines()]
+
+    publish(hub)
+    (tmp_path / "sums.csv").write_text("instruction,output\n" + "".join(f"{n}+1,{n + 1}\n" for n in range(50)))
+    given = {
+        "data": ["tales/stories", str(tmp_path / "sums.csv")],
+        "tokenizer": "bytes",
+        "steps": 60,
+        "shard_mb": 0.001,
+    }
+    minitrain.train(**tiny | given, out=tmp_path / "whole", save_every=30)
+    minitrain.train(resume_from=tmp_path / "whole/checkpoints/step-000030", out=tmp_path / "resumed")
+    assert losses("resumed")[-30:] == losses("whole")[30:]
+
+
 def test_a_process_that_stops_in_the_middle_of_a_stream_exits_cleanly(hub, tmp_path):
     publish(hub)
     script = f"from test_data import build; build('tales/stories', **{SMALL}).stream(32, 0).rows(200, 5)"

@@ -88,7 +88,8 @@ def _reason_to_skip(path: Path, excluded: list[Path], encoding: str) -> str | No
         return "hidden"
     if path.is_dir():
         return "output folder" if path.resolve() in excluded or _is_output(path) else None
-    if path.name in ("dataset_info.json", "state.json") and any(path.parent.glob("*.arrow")):
+    beside_table = path.name in ("dataset_info.json", "state.json") and any(path.parent.glob("*.arrow"))
+    if beside_table or path.name in ("tokenizer.json", "tokenizer_config.json"):
         return "metadata"
     if not path.is_file():
         return "broken link or device"

@@ -54,7 +54,7 @@ class Reader:
             start = until
 
     def look_ahead(self, row: int) -> None:
-        "Make sure that `end` is known if it is near `row`."
+        "Make sure that the length of a pass is known if it ends near `row`."
 
     def state(self, row: int) -> Any:
         "What a new reader needs to go on from `row`: nothing."
@@ -158,8 +158,8 @@ class StreamReader(Reader):
         return layout, self.marks[index].row, self.marks[index].passes
 
     def look_ahead(self, row: int) -> None:
-        if self.repeat and self.per_pass is None:
-            self._index(row + self.layout.count)
+        if self.per_pass is None:  # waits, so that every rank learns of the end in time
+            self._index(row + (self.layout.count if self.repeat else 0))
 
     def state(self, row: int) -> Any:
         known = [mark for mark in self.marks if mark.row <= row] or [Mark(0, 0, None)]
