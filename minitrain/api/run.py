@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .experiment import open_machine
 from .opening import is_ours, open_model
+from ..calm.brier import DRAWS, brier_lm
 from ..checkpoints.folder import checkpoints
 from ..checkpoints.format import read_manifest
 from ..config.config import Config
@@ -73,7 +74,7 @@ class Loaded:
     def metrics(self) -> list[Record]:
         return read_metrics(self.path)
 
-    @property
+    @cached_property
     def finished(self) -> bool:
         "False if the run was interrupted."
         return read_manifest([*checkpoints(self.path).values()][-1])["finished"] if checkpoints(self.path) else False
@@ -93,16 +94,27 @@ class Run(Loaded):
         "Like `generate`, in pieces as they are made."
         return generation.stream(self.model, self.saved.tokenizer, prompt, Sampling.of(**sampling))
 
-    def evaluate(self, data: Any, **options: Any) -> dict[str, float]:
-        "Loss, perplexity and bits per byte over all of `data`. Takes the data options of `train`."
+    def evaluate(self, data: Any, brier: bool = False, **options: Any) -> dict[str, float]:
+        """Loss, perplexity and bits per byte over all of `data`. Takes the data options of `train`.
+
+        `brier` adds BrierLM. CALM always gets that, and has no perplexity.
+        """
         trained = {name: self.config.get(name) for name in ("seq_len", "packing")} if is_ours(self.path) else {}
         reading, arch, tokenizer = DataOptions.of(**trained | options), self.saved.arch, self.saved.tokenizer
         seq_len = reading.seq_len or min(arch.context, 2048)
         if arch.positions == "learned" and seq_len > arch.context:
             raise UserError(f"This model has learnt only {arch.context} positions; seq_len is {seq_len}.")
         texts, model = prepare_evaluation(data, tokenizer, reading), self.model
+        if seq_len % model.unit:
+            raise UserError(f"seq_len ({seq_len}) must be a multiple of this model's chunk ({model.unit}).")
+        if brier and arch.model == "autoencoder":
+            raise UserError("An autoencoder predicts nothing, so it has no BrierLM.")
         size = max(1, (2**15 if model.B.accelerated() else 2**12) // seq_len)
-        return scores(model, *(totals(model, tokenizer, text.rows(seq_len), size) for text in texts.values()))
+        found = scores(model, *(totals(model, tokenizer, text.rows(seq_len), size) for text in texts.values()))
+        if brier or arch.model == "calm":
+            rows = (block for text in texts.values() for block in text.rows(seq_len))
+            found |= brier_lm(model, rows, max(1, 8 * size // DRAWS))  # it holds only a cache for each row
+        return found
 
     def plot(self, x: str = "step") -> "Figure":
         "The loss against `step`, `tokens` or `seconds`."
@@ -111,7 +123,8 @@ class Run(Loaded):
     def export(self, out: str | Path, format: str = "hf", push: str | None = None, public: bool = False) -> Path:
         "Write a Hugging Face folder or a GGUF file. `push` names a Hub repository to upload the folder to."
         from minitrain.interop.gguf_export import write_gguf
-        from minitrain.interop.huggingface_export import push_folder, write_huggingface
+        from minitrain.interop.hub_upload import push_folder
+        from minitrain.interop.huggingface_export import write_huggingface
 
         path = Path(out).expanduser()
         if format not in ("hf", "gguf") or (push and format != "hf"):

@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from .checks import check_possible, settled
-from .design import design, open_data
+from .design import open_data
 from .experiment import open_machine
-from .resuming import HARDWARE, find_checkpoint, resumed_config, resumed_experiment
+from .resuming import HARDWARE, resumed_config, resumed_experiment
+from .reusing import design_any
 from .run import Run
-from .session import run_experiment, sample_prompt
+from .session import sample_prompt
+from .stages import FIRST_STAGE, find_stage, run_stages
 from ..checkpoints.folder import check_vacant, checkpoints, locked, unused
 from ..checkpoints.format import Checkpoint
 from ..config.config import Config, gather
-from ..distributed.placement import joined, launched, shard_count
+from ..distributed.placement import in_ranks, join, must_launch, shard_count
 from ..messages import UserError
 from ..training.trainer import Callback
 
@@ -33,16 +35,21 @@ def _default_out(config: Config) -> Path:
     return unused(Path("runs", re.sub(r"[^\w-]+", "", name)[:40] or ("demo" if data is None else "run")))
 
 
+def _written(out: Path) -> list[dict[int, Path]]:
+    return [checkpoints(out), checkpoints(out / FIRST_STAGE)]
+
+
 def _begin(given: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
     "The checked configuration with its folder, and the checkpoint to go on from."
     config, checkpoint = Config.of(**given), None
     if config.resume or config.resume_from:
-        checkpoint, out = find_checkpoint(config)
+        checkpoint, out = find_stage(config)
         config = resumed_config(checkpoint, given)
         check_possible(config)
     else:
         config, out = settled(config), Path(config.out).expanduser() if config.out else None
         check_vacant(out := out or _default_out(config))
+        check_vacant(out / FIRST_STAGE)
     return replace(config, out=str(out or _default_out(config))), checkpoint
 
 
@@ -60,28 +67,29 @@ def train(
     """Train a language model on `data`, and return the `Run`.
 
     `data` is a path, a glob, a Hub data set, a list of those, or texts. `options` are those of the command,
-    and win over the ones in the file `config`. `callbacks` run before the built-in ones.
+    and win over the ones in the file `config`. `callbacks` run before the built-in ones (for CALM, in stage 2).
     """
     given = gather(config, {"data": data, **options})
     settings, checkpoint = _begin(given)
     out = Path(settings.out or "")
     run = Run(out.absolute(), settings.backend, settings.device)
-    if launched(settings, given | {"out": str(out)}):
+    if must_launch(settings):
+        again = given | {"out": str(out)}
+        run.finished = in_ranks(settings, lambda: train(callbacks=callbacks, **again).finished)
         return run
     sources = [] if checkpoint else open_data(settings)
-    machine = open_machine(settings)
-    with joined(settings) as world:
-        machine, before = replace(machine, world=world), checkpoints(out)
-        experiment = (
-            resumed_experiment(settings, checkpoint, machine) if checkpoint else design(settings, machine, sources)
-        )
-        with nullcontext() if world.rank else locked(out):
-            if world.rank == 0 and checkpoints(out) != before:
-                raise UserError(f"Another run has just written to {out}.")
-            finished = run_experiment(
-                experiment, machine, _asked(given, settings, checkpoint), checkpoint, callbacks
-            ).finished
-    if finished and settings.sample_tokens and world.rank == 0 and shard_count(settings, world) == 1:
+    machine, before = open_machine(settings), _written(out)
+    machine = replace(machine, world=(world := join(settings)))
+    experiment = (
+        resumed_experiment(settings, checkpoint, machine) if checkpoint else design_any(settings, machine, sources)
+    )
+    with nullcontext() if world.rank else locked(out):
+        if world.rank == 0 and _written(out) != before:
+            raise UserError(f"Another run has just written to {out}.")
+        asked = _asked(given, settings, checkpoint)
+        run.finished = run_stages(experiment, machine, asked, checkpoint, callbacks, settings.minutes)
+    shown = run.finished and settings.sample_tokens and asked.get("model", experiment.arch.model) != "autoencoder"
+    if shown and world.rank == 0 and shard_count(settings, world) <= 1:
         prompt = sample_prompt(experiment)
         print(prompt + run.generate(prompt, max_tokens=settings.sample_tokens, seed=settings.seed))
     return run
