@@ -15,6 +15,7 @@ from .design import design, open_data
 from .experiment import Experiment, Machine, fit_memory, make_setup, open_machine
 from .timing import seconds_per_update
 from ..config.config import Config, gather
+from ..distributed.placement import in_ranks, join, must_launch
 from ..models.model import parameter_count
 from ..models.saved import skeleton
 from ..optim.groups import state_bytes
@@ -34,6 +35,7 @@ def _report(experiment: Experiment, machine: Machine) -> dict[str, Any]:
         "parameters": parameter_count(model),
         "tokens": tokens,
         "passes": experiment.corpus.tokens and round(tokens / experiment.corpus.tokens, 3),
+        "processes": machine.world.size,
         "precision": setup.precision,
         "micro_batch_size": size,
         "activation_checkpointing": recompute,
@@ -44,9 +46,13 @@ def _report(experiment: Experiment, machine: Machine) -> dict[str, Any]:
 # %% ../../nbs/845_plan.ipynb #10d92ca1
 def plan(data: Any = None, config: str | Path | None = None, **options: Any) -> dict[str, Any]:
     "What `train` would do with these options: the model, tokens, passes, memory on each device and training time."
-    settings = settled(Config.of(**gather(config, {"data": data, **options})))
+    given = gather(config, {"data": data, **options})
+    settings = settled(Config.of(**given))
+    if must_launch(settings):
+        return in_ranks(settings, lambda: plan(**given))
     sources, machine = open_data(settings), open_machine(settings)
+    machine = replace(machine, world=join(settings))
     experiment = design(settings, machine, sources)
     report = _report(experiment, machine)
     updates = report["tokens"] / report["batch_size"] / report["seq_len"]
-    return report | {"seconds": round(updates * seconds_per_update(replace(experiment), machine, 1.5), 1)}
+    return report | {"seconds": round(updates * seconds_per_update(experiment, machine, 1.5), 1)}

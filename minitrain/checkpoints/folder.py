@@ -69,7 +69,7 @@ def locked(run: Path) -> Iterator[None]:
 # %% ../../nbs/580_run_folder.ipynb #039c6e27
 def latest(path: Path) -> Checkpoint:
     "The checkpoint at `path`, or the newest whole one of the run there."
-    if (path / MANIFEST).exists() or path.parent.name == "checkpoints":
+    if (path / MANIFEST).exists() or path in checkpoints(path.parent.parent).values():
         return open_checkpoint(path)
     for unfinished in path.glob("checkpoints/.step-*.partial"):
         say(f"Ignoring {unfinished.stem[1:]}, which was not written to the end.")
@@ -83,7 +83,7 @@ def latest(path: Path) -> Checkpoint:
 # %% ../../nbs/580_run_folder.ipynb #b9f5ef3e
 def rotate(run: Path, kept: set[int | None]) -> None:
     "Delete the checkpoints of all steps but the `kept`."
-    found = checkpoints(run)
+    found = {step: folder for step, folder in checkpoints(run).items() if not folder.is_symlink()}
     for step in found.keys() - kept:
         with suppress(Damaged):
             if {path.name for path in found[step].iterdir()} <= {*read_manifest(found[step])["files"], MANIFEST}:

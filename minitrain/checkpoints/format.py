@@ -88,6 +88,11 @@ class Writer:
     def commit(self, manifest: dict[str, Any]) -> None:
         self.later(self._commit, json.loads(json.dumps(manifest)))  # a copy: training goes on
 
+    def abandon(self) -> None:
+        "Remove what has been written, in place of a `commit`."
+        self.later(shutil.rmtree, self.partial, True)
+        self.thread.shutdown()
+
     def wait(self) -> None:
         self.thread.shutdown()
         if self.error:
@@ -127,14 +132,14 @@ class Damaged(UserError):
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, checksum = manifest["version"], manifest.pop("checksum")
+        newer, checksum, _ = manifest["version"] > FORMAT_VERSION, manifest.pop("checksum"), manifest["files"]
     except (OSError, ValueError, KeyError, TypeError):
         raise Damaged(f"{folder} is damaged: its {MANIFEST} is missing or unreadable.") from None
     if checksum != hashlib.sha256(as_json(manifest)).hexdigest():
         raise Damaged(f"{folder} is damaged: its {MANIFEST} has changed.")
-    if version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}. Upgrade minitrain to read it.")
-    if any(Path(name).name != name for name in manifest["files"]):
+    if newer:
+        raise UserError(f"{folder} has format version {manifest['version']}. Upgrade minitrain to read it.")
+    if any(Path(name).name != name or name in ("", "..") for name in manifest["files"]):
         raise Damaged(f"{folder} is damaged: its {MANIFEST} lists files outside it.")
     return manifest
 

@@ -12,8 +12,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .folder import checkpoint_path, rotate
-from .format import Checkpoint, Writer
+import numpy as np
+
+from .folder import checkpoint_path, checkpoints, rotate
+from .format import Arrays, Checkpoint, Writer
 from ..data.tokenizer import Tokenizer
 from ..monitoring.metrics import as_lines, read_metrics
 from ..training.trainer import Callback, Trainer
@@ -66,17 +68,24 @@ class Save(Callback):
 
     def __post_init__(self) -> None:
         self.writer: Writer | None = None
+        self.held: Path | None = None  # a checkpoint that is being read, and must not be deleted yet
         self.kept, self.saved_at = list[int](), time.monotonic()
 
     def before_fit(self, trainer: Trainer) -> None:
-        if trainer.engine.world.first(not checkpoint_path(self.run, trainer.step).exists()):
+        world, folder = trainer.engine.world, checkpoint_path(self.run, trainer.step)
+        if world.first(not folder.exists()):
             self.save(trainer)
             self.close()
+        elif world.rank == 0:  # the run may have been killed before it got to these
+            for action in self.on_saved:
+                action(folder)
+            self.tidy(trainer.step)
 
     def between_updates(self, trainer: Trainer) -> None:
         if self.writer and self.writer.error:
             self.close()
-        overdue = trainer.engine.world.any(time.monotonic() - self.saved_at > 60 * self.minutes)
+        votes = np.array([time.monotonic() - self.saved_at > 60 * self.minutes, trainer.stop], float)
+        overdue, trainer.stop = map(bool, trainer.engine.world.sum(votes))
         if trainer.due(self.every) or overdue or trainer.stop or "epoch" in (trainer.record or {}):
             self.kept = [*self.kept, trainer.step][-self.keep :]
         if trainer.step in (*self.kept, self.best()):
@@ -89,25 +98,36 @@ class Save(Callback):
     def save(self, trainer: Trainer) -> None:
         with trainer.paused("save"):
             self.close()
-            engine, folder = trainer.engine, checkpoint_path(self.run, trainer.step)
+            engine = trainer.engine
             arrays = {"weights": engine.weight_arrays(), "optimizer": engine.optimizer_arrays() if trainer.step else ()}
             if engine.world.rank:
                 sum(1 for part in arrays.values() for _ in part)  # a sharded array is gathered by all
-                return
-            self.writer = writer = Writer(folder)
+            else:
+                self.writer = self.write(trainer, arrays)
+            self.saved_at = time.monotonic()
+
+    def write(self, trainer: Trainer, arrays: dict[str, Arrays]) -> Writer:
+        writer, records = Writer(checkpoint_path(self.run, trainer.step)), trainer.history[:]
+        try:
             for kind, part in arrays.items():
                 writer.add_arrays(kind, part)
             for name, content in self.files.items():
                 writer.add_file(name, content)
-            writer.later(
-                lambda records: (writer.partial / "metrics.jsonl").write_bytes(as_lines(records)), trainer.history[:]
-            )
+            writer.later(lambda: (writer.partial / "metrics.jsonl").write_bytes(as_lines(records)))
             writer.later(self.tokenizer.save, writer.partial)
             writer.commit(trainer_state(trainer) | self.facts)
-            for action in self.on_saved:
-                writer.later(action, folder)
-            writer.later(rotate, self.run, {*self.kept, trainer.step, self.best()})
-            self.saved_at = time.monotonic()
+        except BaseException:
+            writer.abandon()
+            raise
+        for action in self.on_saved:
+            writer.later(action, writer.folder)
+        writer.later(self.tidy, *self.kept, trainer.step, self.best())
+        return writer
+
+    def tidy(self, *wanted: int | None) -> None:
+        "Delete the checkpoints that are no longer needed."
+        held = [step for step, folder in checkpoints(self.run).items() if folder == self.held]
+        rotate(self.run, {*wanted, *self.kept, self.best(), *held})
 
     def close(self) -> None:
         "Wait for the checkpoint that is being written."

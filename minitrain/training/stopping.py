@@ -8,6 +8,7 @@ __all__ = ['StopOnSignal', 'StopOnDivergence']
 # %% ../../nbs/648_stopping.ipynb #676e3415
 import signal
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,22 @@ from .trainer import Callback, Trainer
 # %% ../../nbs/648_stopping.ipynb #5e9c570a
 class StopOnSignal(Callback):
     def __init__(self) -> None:
-        self.received, self.previous = list[int](), dict[int, Any]()
+        self.received, self.previous, self.echo = dict[int, float](), dict[int, Any](), 0.0
 
     def before_fit(self, trainer: Trainer) -> None:
+        # Under a launcher one Ctrl-C may arrive twice: from the terminal, and passed on.
+        self.echo = 1.0 if trainer.engine.world.size > 1 else 0.0
         if threading.current_thread() is threading.main_thread():  # only that one may handle signals
             self.previous = {number: signal.signal(number, self.receive) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def receive(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in self.received:
+        if (
+            number == signal.SIGINT
+            and number in self.received
+            and time.monotonic() >= self.received[number] + self.echo
+        ):
             raise KeyboardInterrupt
-        self.received.append(number)
+        self.received.setdefault(number, time.monotonic())
 
     def after_update(self, trainer: Trainer) -> None:
         trainer.stop |= trainer.engine.world.any(bool(self.received))
