@@ -10,7 +10,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..backends.base import backend_name
-from ..config.calm import CalmOptions
+from ..checkpoints.hub import check_repository
+from ..config.calm import AutoencoderOptions, PredictorOptions, SalienceOptions
 from ..config.config import LENGTHS, Config
 from ..config.options import suggestion
 from ..messages import UserError, require
@@ -21,7 +22,14 @@ from ..models.architecture import SIZES
 _NEEDS: list[tuple[str, tuple[Any, ...], list[str]]] = [
     ("model", ("mixtral",), ["experts", "experts_per_token", "balance_weight", "z_weight"]),
     ("model", ("sprint",), ["hash_rows"]),
-    ("model", ("calm", "autoencoder"), [field.name for field in fields(CalmOptions)]),
+    ("model", ("calm", "autoencoder"), [field.name for field in fields(AutoencoderOptions)]),
+    ("model", ("calm",), [field.name for field in fields(PredictorOptions) + fields(SalienceOptions)]),
+    ("salience", (True,), [field.name for field in fields(SalienceOptions)]),
+    (
+        "model",
+        ("llama", "gpt2", "mixtral", "sprint", "calm"),
+        ["layers", "heads", "kv_heads", "ffn_dim", "qk_norm", "window", "dropout"],
+    ),
     ("model", ("llama", "mixtral", "sprint", "calm"), ["rope_base", "rope_scaling"]),
     ("optimizer", ("muon",), ["momentum", "normuon"]),
     ("optimizer", ("galore",), ["galore_rank", "galore_every"]),
@@ -54,10 +62,14 @@ def check_possible(config: Config) -> None:
         raise UserError("vocab_size is for a tokenizer that is learnt here; this one has its size already.")
     if config.init_from and config.tokenizer:
         raise UserError("With init_from the tokenizer is that of the model. Leave out tokenizer.")
+    if (config.final_batch_size or config.batch_size or 1) * (config.seq_len or 1) > 2**28:
+        raise UserError("batch_size times seq_len is too large: there can be at most 268M tokens in one update.")
     if config.batch_growth == "noise" and not config.steps:
         raise UserError("With batch_growth noise the tokens are not known beforehand. Give the length in steps.")
     if config.optimizer == "adamw8bit" and backend_name(config.backend) == "torch":
         require("bitsandbytes", "bitsandbytes")
+    if config.hub_repo:
+        check_repository(config.hub_repo)
     if config.wandb:
         require("wandb", "wandb")
 
@@ -69,7 +81,9 @@ def settled(config: Config) -> Config:
     chosen: dict[str, Any] = dict(SIZES.get(config.size or "", {}))
     chosen["optimizer"] = "adamw" if config.init_from or config.strategy == "deepspeed" else "muon"
     if not config.init_from:
-        chosen["model"] = "mixtral" if config.experts or config.size == "mixtral-8x7b" else "llama"
+        chosen["model"] = (
+            "mixtral" if config.experts or config.size == "mixtral-8x7b" else "calm" if config.autoencoder else "llama"
+        )
     if not any(getattr(config, name) for name in LENGTHS):
         chosen["minutes"] = 0.75
     config = replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})

@@ -14,15 +14,17 @@ from statistics import mean
 from typing import Any
 
 from . import defaults
+from .checks import check_used
 from .experiment import Experiment, Machine, fit_memory, make_setup
 from .opening import FIXED, FREE, inherited, open_model
-from .timing import matmul_flops, seconds_per_update
+from .timing import seconds_per_update
 from ..config.config import LENGTHS, Config
 from ..data.corpus import Corpus, make_tokenizer, prepare
 from ..data.sources import Source, open_sources
 from ..messages import UserError, say
 from ..models.architecture import Architecture, architecture, checked
 from ..models.saved import SavedModel, model_class, skeleton
+from ..monitoring.ceiling import matmul_flops
 from ..training.curricula import batch_sizes
 
 # %% ../../nbs/820_design.ipynb #0d58f3f2
@@ -61,7 +63,10 @@ def _steps(config: Config, corpus: Corpus) -> int:
     rows = mean(batch_sizes(config.batch_size, config.final_batch_size or config.batch_size))
     wanted = config.epochs * epoch if config.epochs and epoch else (config.tokens or 0) / config.seq_len
     steps = config.steps or math.ceil(wanted / rows)
-    return min(steps, math.ceil(last / rows)) if last else steps
+    steps = min(steps, math.ceil(last / rows)) if last else steps
+    if steps > 10**8:
+        raise UserError(f"That would be {steps:,} updates, and 100M is the limit. Train for less, or raise batch_size.")
+    return steps
 
 
 def sized(config: Config, corpus: Corpus, start: SavedModel | None, tokens: float) -> Experiment:
@@ -90,7 +95,7 @@ def sized(config: Config, corpus: Corpus, start: SavedModel | None, tokens: floa
 # %% ../../nbs/820_design.ipynb #f01eb5c9
 def _tokens_in(config: Config, machine: Machine) -> float:
     assert config.minutes
-    flops = machine.world.first(matmul_flops(machine, config.precision)) * machine.world.size
+    flops = machine.world.first(matmul_flops(machine.B, config.precision)) * machine.world.size
     return math.sqrt(60 * config.minutes * 0.15 * flops * defaults.TOKENS_PER_WEIGHT / 6)
 
 
@@ -120,6 +125,8 @@ def open_data(config: Config) -> list[Source]:
 def design(config: Config, machine: Machine, sources: list[Source]) -> Experiment:
     "Make every open choice of a `settled` config."
     start = open_model(config.init_from) if config.init_from else None
+    if start and not config.model and start.arch.model not in ("calm", "autoencoder"):
+        check_used(replace(config, model=start.arch.model))  # type: ignore[arg-type]
     refuse_impossible(config, machine, start)
     sizes = [source.size for source in sources]
     text_bytes = None if None in sizes else sum(size or 0 for size in sizes)

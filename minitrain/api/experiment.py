@@ -67,7 +67,7 @@ def make_setup(config: Config, model: Model, machine: Machine) -> Setup:
 def memory_limit(config: Config, machine: Machine) -> float:
     "Bytes that this process may use. Processes on a CPU share its memory."
     sharers = 1 if machine.B.accelerated() else machine.world.size
-    return 1e9 * config.memory_gb if config.memory_gb else machine.world.first(machine.B.free_memory() / sharers)
+    return 1e9 * config.memory_gb if config.memory_gb else machine.world.each(machine.B.free_memory() / sharers).min()
 
 
 def fit_memory(config: Config, model: Model, setup: Setup, machine: Machine) -> tuple[int, bool, Needs]:

@@ -6,8 +6,8 @@
 __all__ = ['xp', 'use_device', 'accelerated', 'precisions', 'memory', 'free_memory', 'reset_peak', 'wait', 'seed', 'array',
            'numpy', 'constant', 'Module', 'parameter', 'layer_list', 'weights', 'load', 'inference', 'recompute',
            'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split', 'permute', 'write',
-           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'rms_norm',
-           'layer_norm', 'rotation', 'rope', 'attention', 'expert_matmul', 'head_loss']
+           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'multiply_add',
+           'rms_norm', 'layer_norm', 'rotation', 'rope', 'attention', 'expert_matmul', 'head_loss']
 
 # %% ../../nbs/260_mlx_ops.ipynb #9f8db848
 from collections.abc import Callable, Iterable, Iterator
@@ -151,6 +151,10 @@ def embed(table: mx.array, ids: mx.array) -> mx.array:
 def linear(x: mx.array, weight: mx.array, bias: mx.array | None = None) -> mx.array:
     matrix = weight.astype(x.dtype).T
     return x @ matrix if bias is None else mx.addmm(bias.astype(x.dtype), x, matrix)
+
+
+def multiply_add(a: mx.array, b: mx.array, alpha: float, c: mx.array, beta: float) -> mx.array:
+    return mx.addmm(c, a, b, alpha, beta)
 
 
 def rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:

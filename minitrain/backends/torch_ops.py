@@ -6,8 +6,8 @@
 __all__ = ['xp', 'Module', 'use_device', 'device', 'accelerated', 'memory', 'free_memory', 'reset_peak', 'precisions', 'wait',
            'seed', 'array', 'numpy', 'constant', 'head_loss', 'parameter', 'layer_list', 'weights', 'load', 'inference',
            'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split', 'write',
-           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'layer_norm',
-           'rms_norm', 'rotation', 'rope', 'attention', 'permute', 'expert_matmul']
+           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'multiply_add',
+           'rms_norm', 'layer_norm', 'rotation', 'rope', 'attention', 'permute', 'expert_matmul']
 
 # %% ../../nbs/240_torch_ops.ipynb #adfb2998
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import torch_device, torch_loss
+from . import torch_cpu, torch_device, torch_loss
 
 # %% ../../nbs/240_torch_ops.ipynb #af497a03
 xp, Module = torch, nn.Module
@@ -125,8 +125,7 @@ def random_key() -> None:
 # %% ../../nbs/240_torch_ops.ipynb #008a4841
 def activate(x: Tensor, kind: str) -> Tensor:
     if kind == "relu2":
-        positive = F.relu(x)
-        return positive * positive
+        return torch_cpu.squared_relu(x) if _eager_on_cpu(x) else F.relu(x) ** 2
     return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
 
 
@@ -134,38 +133,30 @@ def embed(table: Tensor, ids: Tensor) -> Tensor:
     return F.embedding(ids, table)
 
 
+def _eager_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype))
+    product = torch_cpu.linear if _eager_on_cpu(x) else F.linear
+    return product(x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype))
+
+
+def multiply_add(a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
+    return torch.baddbmm(c, a, b, alpha=alpha, beta=beta)
+
+# %% ../../nbs/240_torch_ops.ipynb #093973d4
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    gain = None if weight is None else cast(weight, x.dtype)
+    if x.requires_grad and _eager_on_cpu(x):
+        return torch_cpu.rms_norm(x, gain, eps)
+    return F.rms_norm(x, x.shape[-1:], gain, eps)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], cast(weight, x.dtype), cast(bias, x.dtype), eps)
 
-# %% ../../nbs/240_torch_ops.ipynb #a687f8c3
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
-        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_().to(x.dtype)
-        y = x * scale
-        ctx.save_for_backward(y, scale)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        y, scale = ctx.saved_tensors
-        along = (gradient * y).sum(-1, keepdim=True)
-        return torch.addcmul(gradient, y, along, value=-1 / y.shape[-1]).mul_(scale), None
-
-
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    gain = None if weight is None else cast(weight, x.dtype)
-    if x.is_cuda or not x.requires_grad or torch.compiler.is_compiling():
-        return F.rms_norm(x, x.shape[-1:], gain, eps)
-    y = _Normalize.apply(x, eps)
-    return y if gain is None else y * gain
-
-# %% ../../nbs/240_torch_ops.ipynb #8eb66c1d
+# %% ../../nbs/240_torch_ops.ipynb #0199bceb
 def rotation(frequencies: tuple[float, ...], start: int | Tensor, length: int, dtype: Any) -> tuple[Tensor, Tensor]:
     angle = (start + arange(length))[:, None] * constant(frequencies)
     cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
@@ -180,10 +171,12 @@ def rope(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:  # a bias keeps its precision
         return attention(q.to(mask.dtype), k.to(mask.dtype), v.to(mask.dtype), mask).to(q.dtype)
+    if mask is None and q.requires_grad and 1 < q.shape[-2] <= 512 and _eager_on_cpu(q):
+        return torch_cpu.causal_attention(q, k, v)
     causal, grouped = mask is None and q.shape[-2] > 1, q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
-# %% ../../nbs/240_torch_ops.ipynb #16224eac
+# %% ../../nbs/240_torch_ops.ipynb #f28ebe5e
 class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:

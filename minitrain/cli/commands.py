@@ -99,6 +99,7 @@ def _add_model_commands(commands: Any) -> None:
 
     parser = _command(commands, evaluate, "eval", on_run=True)
     parser.add_argument("--data", nargs="+", required=True, metavar="PATH", help="The text to score")
+    parser.add_argument("--brier", action="store_true", help="Add BrierLM, which a CALM model always gets")
     add_options(parser, DataOptions, _READING)
     add_options(parser, HardwareOptions, _DEVICE)
 

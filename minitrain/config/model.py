@@ -19,7 +19,7 @@ class ModelOptions(Options):
     model: Literal["llama", "gpt2", "mixtral", "sprint", "calm", "autoencoder"] | None = option(None, "Default: llama")
     size: str | None = option(None, "A named size, such as `tiny` or `gpt2-small`")
     init_from: str | None = option(None, "Start from the weights of a run, a Hugging Face folder or a Hub name")
-    layers: int | None = option(None, "Number of blocks", least=1)
+    layers: int | None = option(None, "Number of blocks", least=1, most=1000)
     dim: int | None = option(None, "Width of the residual stream", least=2)
     heads: int | None = option(None, "Attention heads", least=1)
     kv_heads: int | None = option(None, "Key and value heads; fewer than `heads` groups the queries", least=1)

@@ -16,7 +16,9 @@ from .options import Options, option
 class LengthOptions(Options):
     "Length and batch"
 
-    steps: int | None = option(None, "Updates to make. Give one of `steps`, `tokens`, `epochs` and `minutes`", least=1)
+    steps: int | None = option(
+        None, "Updates to make. Give one of `steps`, `tokens`, `epochs` and `minutes`", least=1, most=10**8
+    )
     tokens: int | None = option(None, "Tokens to train on", least=1)
     epochs: float | None = option(None, "Passes over the data", above=0)
     minutes: float | None = option(None, "Minutes of training on this machine. Default: 0.75", above=0)

@@ -22,11 +22,13 @@ from .model import Role, Terms
 # %% ../../nbs/370_sprint.ipynb #b4610211
 def earlier(layer: Layer, x: Array, count: int, positions: Array, cache: Cache | None) -> list[Array]:
     "`x` (rows, length, width) as it was 1 to `count` positions before, and zero where there was nothing."
-    B, (rows, length, width), key = layer.B, x.shape, (id(layer), "earlier")
-    before = cache.buffers[key] if cache and key in cache.buffers else B.zeros((rows, count, width), x.dtype)
+    B, (rows, length, width) = layer.B, x.shape
+    before = B.zeros((rows, count, width), x.dtype)
+    if cache:
+        before = cache.buffers.get((id(layer), "earlier"), before)
     joined = B.xp.concatenate([before, x], 1)
     if cache:
-        cache.buffers[key] = B.write(before, 0, joined[:, length:])
+        cache.buffers[id(layer), "earlier"] = B.write(before, 0, joined[:, length:])
         positions = (cache.start + B.arange(length))[None] if positions is None else positions
     shifted = [joined[:, count - back : count - back + length] for back in range(1, count + 1)]
     if positions is None:

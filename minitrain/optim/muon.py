@@ -20,11 +20,11 @@ def orthogonalize(B: Backend, x: Array, dtype: str = "float32", rounds: int = 5)
     "Newton-Schulz iteration over the last two axes, so each matrix of a stack is treated alone."
     if x.shape[-2] > x.shape[-1]:  # keep the square product small
         return orthogonalize(B, x.swapaxes(-1, -2), dtype, rounds).swapaxes(-1, -2)
-    x = B.cast(x / (B.xp.sqrt(_squares(x, -2, -1)) + 1e-7), getattr(B.xp, dtype))
-    for _ in range(rounds):
-        gram = x @ x.swapaxes(-1, -2)
-        x = 3.4445 * x + (2.0315 * (gram @ gram) - 4.7750 * gram) @ x
-    return B.cast(x, B.xp.float32)
+    y = B.cast(x / (B.xp.sqrt(_squares(x, -2, -1)) + 1e-7), getattr(B.xp, dtype)).reshape(-1, *x.shape[-2:])
+    for _ in range(rounds):  # y = 3.4445 y - 4.7750 (y y') y + 2.0315 (y y')^2 y
+        gram = y @ y.swapaxes(-1, -2)
+        y = B.multiply_add(B.multiply_add(gram, gram, 2.0315, gram, -4.7750), y, 1.0, y, 3.4445)
+    return B.cast(y, B.xp.float32).reshape(x.shape)
 
 # %% ../../nbs/410_muon.ipynb #1c0040f3
 @dataclass(frozen=True)

@@ -54,6 +54,10 @@ class World:
         "Whether any process says so. It returns only once all have asked."
         return bool(self.sum(np.array([float(flag)]))[0])
 
+    def each(self, value: float) -> np.ndarray:
+        "What every process says, by rank."
+        return self.sum(np.where(np.arange(self.size) == self.rank, float(value), 0.0))
+
     def first(self, value: float) -> float:
         "What the first process says."
         return float(self.sum(np.array([0.0 if self.rank else value]))[0])

@@ -84,13 +84,16 @@ class EngineState:
         self.B, self.model, self.setup, self.world = model.B, model, setup, setup.world
         model.dtype = getattr(self.B.xp, DTYPES[setup.precision])
         self.weights = self.place(read)
-        self.buckets = make_buckets(self.B, self.weights, setup.groups)
+        self.buckets = self.empty_buckets()
         self.rates, self.counters = self.B.array(setup.rates), dict[str, Array]()
         self.set_counters(new_counters(setup.precision))
 
     def place(self, read: Read) -> dict[str, Array]:
         "Fill the model, and return its weights."
         return self.B.weights(self.model.filled(read))
+
+    def empty_buckets(self) -> list[Bucket]:
+        return make_buckets(self.B, self.weights, self.setup.groups)
 
     def assign(self, arrays: dict[str, Array], new: dict[str, Array]) -> None:
         arrays.update(new)
@@ -137,17 +140,23 @@ class Engine(EngineState):
     def descend(self, bucket: Bucket, gradients: dict[str, Array], step: Step) -> None:
         raise NotImplementedError
 
-    def apply(self, terms: Terms, gradients: dict[str, Array]) -> Terms:
+    def decide(self, terms: Terms, scaled_norm: Array) -> tuple[Step | None, Terms]:
+        "Count the update and say how to take it, or None if the host knows that it is to be skipped."
         B, xp, clip, scale = self.B, self.B.xp, self.setup.clip, self.counters["scale"]
-        norm, applied = self.norm(gradients) / scale, self.counters["applied"]
+        norm, applied, step = scaled_norm / scale, self.counters["applied"], None
         finite, rate = xp.isfinite(norm + terms["objective"]), B.take(self.rates, applied[None])[0]
         if self.traced or finite.item():
-            divisor = scale * xp.clip(norm / clip, 1, None) if clip else scale
+            divisor = scale * (xp.clip(norm / clip, 1, None) if clip else 1)
             step = Step(rate, B.cast(applied + 1, xp.float32), divisor, finite if self.traced else None)
+        self.assign(self.counters, counted(B, self.counters, finite, self.setup.precision == "fp16"))
+        return step, terms | {"grad_norm": norm, "rate": rate}
+
+    def apply(self, terms: Terms, gradients: dict[str, Array]) -> Terms:
+        step, terms = self.decide(terms, self.norm(gradients))
+        if step is not None:
             for bucket in self.buckets:
                 self.descend(bucket, gradients, step)
-        self.assign(self.counters, counted(B, self.counters, finite, self.setup.precision == "fp16"))
-        return terms | {"grad_norm": norm, "rate": rate}
+        return terms
 
     def update(self, batches: list[Batch]) -> Terms:
         "One update. The terms are valid until the next, and reading one waits for the device."

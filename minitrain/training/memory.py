@@ -24,7 +24,7 @@ class Needs(NamedTuple):
     checkpointed_row: float
 
 
-def needs(model: Model, setup: Setup, seq_len: int, shards: int = 1) -> Needs:
+def needs(model: Model, setup: Setup, seq_len: int, shards: float = 1) -> Needs:
     "What training takes, if the fixed part is spread over so many `shards`."
     arch, width = model.arch, 4 if setup.precision == "fp32" else 2
     weights, largest = parameter_count(model), max(map(math.prod, shapes(model).values()))
@@ -34,6 +34,8 @@ def needs(model: Model, setup: Setup, seq_len: int, shards: int = 1) -> Needs:
     fixed = (8 * weights + casts + state_bytes(model, setup.groups)) / shards + scratch + logits
     visits = arch.experts_per_token if arch.experts else 1
     block = width * seq_len * (14 * arch.dim + visits * (4 * arch.ffn_dim + 2 * arch.dim))
+    if not model.B.accelerated() and seq_len <= 512:  # there attention keeps its table of scores
+        block += width * arch.heads * seq_len**2
     return Needs(fixed, (arch.layers + 1) * block, 2 * block + arch.layers * width * seq_len * arch.dim)
 
 # %% ../../nbs/560_memory.ipynb #995fb5bd

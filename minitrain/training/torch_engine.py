@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.torch_cpu import keep_freed_memory
 from ..messages import say
 from ..models.model import Model, Terms
 from .batches import Batch
@@ -48,8 +49,11 @@ class EagerEngine(Engine):
                     total[name] = total[name] + value.detach() if name in total else value.detach()
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(str(error)) from None
+        return total, self.collect()
+
+    def collect(self) -> dict[str, Tensor]:
         trained = {name: self.weights[name] for name in self.setup.groups}
-        return total, {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained.items()}
+        return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained.items()}
 
     def norm(self, gradients: dict[str, Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(list(gradients.values()))
@@ -91,6 +95,8 @@ class TorchEngine(EagerEngine):
         self.replay: Replay | None = None
         if self.compiled:
             self.compile_blocks()
+        if not self.B.accelerated():
+            keep_freed_memory()
 
     def compile_blocks(self, **options: Any) -> None:
         torch._dynamo.config.recompile_limit = 64  # once for each length of a curriculum and size of a micro-batch
