@@ -29,7 +29,7 @@ _CURVES = {
 }
 
 
-def overview(records: list[Record], steps: int | None = None) -> "Figure":
+def overview(records: list[Record]) -> "Figure":
     "The losses, four smaller curves and, for a mixture of experts, their latest load."
     from matplotlib.figure import Figure
 
@@ -42,7 +42,7 @@ def overview(records: list[Record], steps: int | None = None) -> "Figure":
     for key, title in _CURVES.items():
         _draw_curve(axes[key], records, key, title)
     for key in ("loss", *_CURVES):
-        axes[key].set_xlim(0, steps)
+        axes[key].set_xlim(0, records[-1]["step"] * 1.02 if records else 1)
     if load:
         _draw_load(axes["load"], load)
     return figure
@@ -123,7 +123,7 @@ class Dashboard(Callback):
         return ", ".join(parts)
 
     def picture(self) -> bytes:
-        overview(self.history, self.steps).savefig(file := BytesIO(), format="png")
+        overview(self.history).savefig(file := BytesIO(), format="png")
         return file.getvalue()
 
     def after_fit(self, trainer: Trainer) -> None:
