@@ -15,10 +15,13 @@ from types import ModuleType
 class UserError(Exception):
     "Something that the user can mend. The message names the cause and, where there is one, the remedy."
 
+    def _render_traceback_(self) -> list[str]:  # IPython shows this in place of a traceback
+        return [f"UserError: {self}"]
+
 # %% ../nbs/010_messages.ipynb #667ec1b8
 def launcher_rank() -> int | None:
-    "The number that `torchrun`, `mlx.launch`, `srun` or our own launcher gave this process, if one started it."
-    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+    "The number that `torchrun`, `mlx.launch`, `srun` or our own launcher gave this process, if it is one of several."
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         return int(os.environ["RANK"])
     if "MLX_RANK" in os.environ:
         return int(os.environ["MLX_RANK"])

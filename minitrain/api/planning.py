@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from .checks import settled
-from .design import design, open_data
+from .design import open_data
 from .experiment import Experiment, Machine, fit_memory, make_setup, open_machine
+from .reusing import design_any
 from .timing import seconds_per_update
 from ..config.config import Config, gather
 from ..distributed.placement import in_ranks, join, must_launch
@@ -52,7 +53,7 @@ def plan(data: Any = None, config: str | Path | None = None, **options: Any) -> 
         return in_ranks(settings, lambda: plan(**given))
     sources, machine = open_data(settings), open_machine(settings)
     machine = replace(machine, world=join(settings))
-    experiment = design(settings, machine, sources)
+    experiment = design_any(settings, machine, sources)
     report = _report(experiment, machine)
     updates = report["tokens"] / report["batch_size"] / report["seq_len"]
     return report | {"seconds": round(updates * seconds_per_update(experiment, machine, 1.5), 1)}

@@ -95,7 +95,10 @@ def without_destinations(stored: dict[str, Any], given: dict[str, Any], foreign:
 # %% ../../nbs/825_resuming.ipynb #44767beb
 def resumed_config(checkpoint: Checkpoint, given: dict[str, Any]) -> Config:
     stored, facts = json.loads((checkpoint.folder / "config.json").read_bytes()), checkpoint.manifest
-    foreign = "out" not in given or checkpoint.folder not in checkpoints(Path(given["out"]).expanduser()).values()
+    folder = checkpoint.folder.resolve()
+    foreign = "resume_from" in given and not (
+        "out" in given and folder.is_relative_to(Path(given["out"]).expanduser().resolve())
+    )
     moved = facts["machine"]["host"] != host_id()
     options = resumed_options(without_destinations(stored, given, foreign), facts["asked"], given, moved)
     for name in ("data", "valid"):

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from ..data.tokenizer import Tokenizer
 from ..messages import UserError
@@ -111,7 +111,8 @@ class Writer:
     def _write_arrays(self, name: str, shard: dict[str, np.ndarray]) -> None:
         if bad := [key for key, array in shard.items() if not np.isfinite(array).all()]:
             raise ValueError(f"{bad[0]} is not finite")
-        (self.partial / name).write_bytes(safetensors.numpy.save(shard))
+        save_file(shard, self.partial / name)  # unlike `save`, it makes no copy and lets other threads run
+        (self.partial / name).chmod(self.partial.stat().st_mode & 0o666)  # it ignores the umask
 
     def _commit(self, manifest: dict[str, Any]) -> None:
         files = {path.name: _checksum(path) for path in sorted(self.partial.iterdir())}

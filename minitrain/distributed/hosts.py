@@ -107,7 +107,7 @@ def mlx_ranks(hosts: list[Host]) -> list[Command]:
 def adopt_slurm() -> None:
     "Set torch's variables from those of `srun`, unless another launcher has set them."
     env = os.environ
-    if launcher_rank() is None or "WORLD_SIZE" in env or "MLX_RANK" in env:
+    if launcher_rank() is None or int(env.get("WORLD_SIZE", 1)) > 1 or "MLX_RANK" in env:
         return
     if "MASTER_ADDR" not in env:
         nodes = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)

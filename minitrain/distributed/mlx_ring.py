@@ -27,7 +27,8 @@ class MLXWorld(World):
         self.rank, self.size = self.group.rank(), self.group.size()
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        return np.array(mx.distributed.all_sum(mx.array(values, mx.float64), group=self.group, stream=mx.cpu))
+        with mx.stream(mx.cpu):  # a Mac's GPU has no float64
+            return np.array(mx.distributed.all_sum(mx.array(values, mx.float64), group=self.group))
 
 
 @cache
@@ -52,9 +53,9 @@ class RingEngine(Together, MLXEngine):
             return super().gradients(batches)
         with out_of_memory_for_all(self.world):
             terms, gradients = super().gradients(batches)
-        # It joins small arrays into a few large messages.
-        means = average_gradients([*terms.values(), *gradients.values()], self.world.group)
-        sums = [mean * self.world.size for mean in means]
+        with mx.stream(mx.cpu):  # macOS ends GPU work that waits long, as it would for a slower Mac
+            means = average_gradients([*terms.values(), *gradients.values()], self.world.group)  # in large messages
+            sums = [mean * self.world.size for mean in means]
         mx.eval(sums)
         return dict(zip(terms, sums)), dict(zip(gradients, sums[len(terms) :]))
 

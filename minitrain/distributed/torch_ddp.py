@@ -32,7 +32,7 @@ TIMEOUT = timedelta(hours=1)  # a machine may still be tokenizing; a rank that d
 
 
 def _meet() -> None:
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if torch_ops.accelerated() else "gloo"
     if launcher_rank() is None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     elif meeting := os.environ.get("MINITRAIN_MEETING"):
@@ -44,8 +44,6 @@ def _meet() -> None:
         from accelerate import PartialState
 
         PartialState(cpu=not torch_ops.accelerated(), timeout=TIMEOUT)
-        if not dist.is_initialized():  # it leaves a world of one alone
-            dist.init_process_group(backend, timeout=TIMEOUT)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 # %% ../../nbs/670_torch_ddp.ipynb #c61e1a87
@@ -69,8 +67,9 @@ def torch_world() -> World:
         os.environ.update(LOOPBACK)
     if not dist.is_initialized():
         _meet()
-    if launcher_rank() is not None and dist.get_world_size() != int(os.environ["WORLD_SIZE"]):
-        raise UserError(f"{os.environ['WORLD_SIZE']} processes were started, but {dist.get_world_size()} have met.")
+    met = dist.get_world_size() if dist.is_initialized() else 1
+    if launcher_rank() is not None and met != int(os.environ["WORLD_SIZE"]):
+        raise UserError(f"{os.environ['WORLD_SIZE']} processes were started, but only {met} have met.")
     return TorchWorld()
 
 # %% ../../nbs/670_torch_ddp.ipynb #0c72f067
@@ -129,5 +128,7 @@ class DDPEngine(ParallelEngine):
         return terms
 
     def rehearse(self, batches: list[Batch]) -> None:
+        if self.alone:  # another try, after this process's compiler has failed
+            return TorchEngine.rehearse(self, batches)
         self.rehearse_alone(batches)
         super().rehearse(batches)

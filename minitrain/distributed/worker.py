@@ -31,6 +31,7 @@ def report(**facts: Any) -> None:
 def work(job: bytes) -> None:
     "Call the pickled function, and report its result or its error."
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the lifeline is the guard's
+    sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
     try:
         report(result=pickle.loads(job)())
     except (UserError, OSError) as error:
@@ -60,7 +61,7 @@ def guard(rank: int) -> NoReturn:
 def main() -> None:
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
-    job = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+    job = sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or 0))
     if rank := os.fork():  # safe here: nothing is loaded yet
         guard(rank)
     work(job)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.folder import checkpoints
+from ..checkpoints.saving import Save
 from ..messages import UserError
 from .trainer import Callback, Trainer
 
@@ -53,7 +54,10 @@ class StopOnDivergence(Callback):
             return
         streak = trainer.engine.get_counters()["streak"]
         if streak >= min(self.limit, trainer.steps):
-            good = [folder for step, folder in checkpoints(self.run).items() if step < max(1, trainer.step - streak)]
+            for callback in trainer.callbacks:
+                if isinstance(callback, Save):
+                    callback.close()  # or we might name a checkpoint that is about to be replaced
+            good = [folder for step, folder in checkpoints(self.run).items() if step <= trainer.step - streak]
             where = f"The last good checkpoint is {good[-1]}. " if good else ""
             raise UserError(
                 f"Training diverged: the {streak} updates up to step {trainer.step} were not finite. {where}"
