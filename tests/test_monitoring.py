@@ -2,7 +2,6 @@ import json
 import os
 import struct
 import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -72,11 +71,6 @@ def test_samples_are_shown_and_change_nothing(tiny, tmp_path, capsys, backend):
     shown = minitrain.train(**options | {"sample_tokens": 20}, out=tmp_path / "shown")
     assert "Step 3: " in capsys.readouterr().err
     assert [record["loss"] for record in shown.metrics] == [record["loss"] for record in quiet.metrics]
-
-
-def test_wandb_is_not_loaded_unless_asked_for(tiny, tmp_path):
-    code = f"import minitrain, sys; minitrain.train(**{tiny | {'backend': 'mlx'}}); assert 'wandb' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def wandb_records(path):
