@@ -1,0 +1,110 @@
+"""The shape of the project: the order of the notebooks, what gets imported, and what gets installed."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+HEAVY = {"torch", "mlx", "numpy", "datasets", "tokenizers", "matplotlib", "pyarrow", "huggingface_hub", "ipywidgets"}
+
+
+def code_cells(path):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+NOTEBOOKS = {path.stem: code_cells(path) for path in sorted(ROOT.glob("nbs/[0-9]*.ipynb"))}
+HOMES = {
+    f"minitrain.{module}".removesuffix(".__init__"): name
+    for name, cells in NOTEBOOKS.items()
+    for module in re.findall(r"#\| default_exp (\S+)", "\n".join(cells))
+}
+
+
+def imported(cells):
+    """Every dotted name that an import statement may load, however deep it stands."""
+    for node in (node for cell in cells for node in ast.walk(ast.parse(cell))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_notebooks_import_only_lower_numbers():
+    assert len({name[:3] for name in NOTEBOOKS}) == len(NOTEBOOKS) > 50
+    pairs = [
+        (name, HOMES[module]) for name, cells in NOTEBOOKS.items() for module in imported(cells) if module in HOMES
+    ]
+    assert pairs and [(name, needed) for name, needed in pairs if needed > name] == []
+
+
+@pytest.mark.parametrize("framework", ["torch", "mlx"])
+def test_only_its_own_notebooks_import_a_framework(framework):
+    exported = {name: [cell for cell in cells if cell.startswith("#| export")] for name, cells in NOTEBOOKS.items()}
+    users = [name for name, cells in exported.items() if framework in {m.partition(".")[0] for m in imported(cells)}]
+    assert users and [name for name in users if framework not in name] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/docs/*.qmd")]
+    pattern = r"\]\(([\w./-]+\.(?:qmd|ipynb|toml|json|md))(?:#[\w-]+)?\)"
+    links = [page.parent / target for page in pages for target in re.findall(pattern, page.read_text("utf-8"))]
+    assert links and [link for link in links if not link.exists()] == []
+
+
+def libraries_after(code, folder):
+    script = f"import sys\n{code}\nprint(*{{name.partition('.')[0] for name in sys.modules}})"
+    return set(subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).splitlines()[-1].split())
+
+
+def test_import_and_help_load_no_heavy_library(tmp_path):
+    code = "import minitrain.cli.commands as c\ntry: c.main(['train', '--help'])\nexcept SystemExit: pass"
+    loaded = libraries_after(code, tmp_path)
+    assert "minitrain" in loaded and loaded & HEAVY == set()
+
+
+def test_an_mlx_run_loads_neither_torch_nor_wandb(tiny, tmp_path):
+    options = tiny | {"backend": "mlx", "tokenizer": "bpe", "sample_tokens": 5}
+    code = f"import minitrain\nrun = minitrain.train(**{options})\nrun.evaluate({tiny['data']!r} + '/00.txt')"
+    loaded = libraries_after(code, tmp_path)
+    assert "mlx" in loaded and loaded & {"torch", "wandb"} == set()
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A repository of what a build needs, so that building leaves the real one alone."""
+    folder = tmp_path / "checkout"
+    shutil.copytree(ROOT / "minitrain", folder / "minitrain", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in (".gitignore", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "settings.ini", "setup.py"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init -q", "add .", "-c user.name=test -c user.email= -c commit.gpgsign=false commit -qm test"):
+        run("git", *command.split(), cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(route, checkout, tmp_path):
+    source, site = f"git+{checkout.as_uri()}", tmp_path / "site"
+    if route == "wheel":  # built from the source archive, as for a release
+        run(sys.executable, "-m", "build", "--no-isolation", checkout)
+        (source,) = checkout.glob("dist/*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", site, source)
+    assert {p.relative_to(site) for p in site.glob("minitrain/**/*.py")} == {
+        p.relative_to(checkout) for p in checkout.glob("minitrain/**/*.py")
+    }
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", "import minitrain; print(minitrain.__file__)", **outside).startswith(str(site))
+    assert run(site / "bin" / "minitrain", "train", "--steps", 5, "--limit", 12, **outside).strip()
+    assert (tmp_path / "runs" / "demo" / "checkpoints" / "step-000005").is_dir()
