@@ -68,10 +68,12 @@ class Loaded:
 
     @property
     def config(self) -> dict[str, Any]:
+        "Every option, as in `config.json`."
         return json.loads((self.path / "config.json").read_bytes())
 
     @property
     def metrics(self) -> list[Record]:
+        "The records of `metrics.jsonl`."
         return read_metrics(self.path)
 
     @cached_property

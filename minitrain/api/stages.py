@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from .experiment import Experiment, Machine
-from .first_stage import StopAtAccuracy, first_stage
+from .first_stage import OWN_OPTIONS, StopAtAccuracy, first_stage
 from .resuming import MAY_CHANGE, find_checkpoint
 from .reusing import autoencoder_part
 from .session import run_experiment
-from ..checkpoints.folder import checkpoints
+from ..checkpoints.folder import check_vacant, checkpoints
 from ..checkpoints.format import Checkpoint
-from ..config.config import Config, values
+from ..config.config import Config
 from ..messages import say
 from ..models.architecture import Architecture
 from ..models.model import shapes
@@ -33,7 +33,7 @@ FIRST_STAGE = "autoencoder"  # its folder
 class NextStage(Callback):
     "What stage 2 will be."
 
-    options: dict[str, Any]  # those that differ from stage 1's
+    options: dict[str, Any]  # those that each stage has for itself
     architecture: dict[str, Any]
     minutes: float | None  # for both stages
 
@@ -52,6 +52,8 @@ def find_stage(config: Config) -> tuple[Checkpoint, Path | None]:
     if out and config.resume and not checkpoints(out) and checkpoints(out / FIRST_STAGE):
         config = replace(config, out=str(out / FIRST_STAGE))
     checkpoint, out = find_checkpoint(config)
+    if out and not checkpoint.folder.resolve().is_relative_to(out.resolve() / "checkpoints"):
+        check_vacant(out / FIRST_STAGE)
     if not (out and _next_stage(checkpoint) and out.absolute().name == FIRST_STAGE):
         return checkpoint, out
     run = out.absolute().parent
@@ -59,13 +61,12 @@ def find_stage(config: Config) -> tuple[Checkpoint, Path | None]:
 
 # %% ../../nbs/838_stages.ipynb #464eba6c
 def _plan(second: Experiment, machine: Machine, minutes: float | None) -> tuple[Experiment, NextStage]:
-    first = first_stage(second, machine, minutes)
-    differing = {name: value for name, value in values(second.config).items() if value != getattr(first.config, name)}
-    return first, NextStage(differing, asdict(second.arch), minutes)
+    options = {name: getattr(second.config, name) for name in OWN_OPTIONS}
+    return first_stage(second, machine, minutes), NextStage(options, asdict(second.arch), minutes)
 
 
 def _second_stage(first: Experiment, plan: NextStage, trainer: Trainer, asked: dict[str, Any]) -> Experiment:
-    options = {name: asked.get(name, value) if name in MAY_CHANGE else value for name, value in plan.options.items()}
+    options = {name: (plan.options | asked if name in MAY_CHANGE else plan.options)[name] for name in OWN_OPTIONS}
     config, weights = replace(first.config, **options), dict(trainer.engine.weight_arrays())
     if plan.minutes and config.steps:
         left = 1 - trainer.history[-1]["seconds"] / (60 * plan.minutes)
@@ -84,10 +85,10 @@ def _train_autoencoder(
     return trainer
 
 
-def _in_own_folder(first: Experiment) -> Experiment:
+def _in_own_folder(first: Experiment, plan: NextStage) -> Experiment:
     out = Path(first.config.out or "")
-    name = f"{first.config.wandb_name or out.name}-{FIRST_STAGE}"
-    return replace(first, config=replace(first.config, out=str(out / FIRST_STAGE), wandb_name=name, hub_repo=None))
+    name = f"{plan.options['wandb_name'] or out.name}-{FIRST_STAGE}"
+    return replace(first, config=replace(first.config, out=str(out / FIRST_STAGE), wandb_name=name))
 
 # %% ../../nbs/838_stages.ipynb #b8002da1
 def run_stages(
@@ -104,7 +105,7 @@ def run_stages(
         experiment, plan = _plan(experiment, machine, minutes)
     if plan:
         say("Stage 1 of 2: the autoencoder")
-        trainer = _train_autoencoder(_in_own_folder(experiment), machine, asked, checkpoint, [plan])
+        trainer = _train_autoencoder(_in_own_folder(experiment, plan), machine, asked, checkpoint, [plan])
         if not trainer.finished or trainer.stop:
             return False
         experiment, checkpoint = _second_stage(experiment, plan, trainer, asked), None

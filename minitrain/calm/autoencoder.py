@@ -44,8 +44,8 @@ def autoencoder_settings(arch: Architecture, config: Config) -> dict[str, Any]:
     "The autoencoder's options, with the sizes that were left open chosen to suit `arch`."
     if arch.context % config.chunk:
         raise UserError(f"seq_len ({arch.context}) must be a multiple of chunk ({config.chunk}).")
-    width = config.autoencoder_dim or min(512, max(128, arch.dim))
-    latent = config.latent_dim or max(8, width // 16) * config.chunk
+    latent = config.latent_dim or 32 * config.chunk
+    width = config.autoencoder_dim or min(512, max(128, latent, arch.dim))
     return values(config, AutoencoderOptions) | {"autoencoder_dim": width, "latent_dim": latent}
 
 

@@ -40,7 +40,7 @@ def _draw(model: Any, chunks: Array, positions: Array, cache: Cache, rng: np.ran
     B, rows = model.B, len(chunks)
     if hasattr(model, "draw"):
         return model.draw(chunks, positions, cache, B.array(rng.random((rows, 1, model.noise_dim), np.float32)))
-    logits = model.logits(chunks[..., 0], positions, cache, last=True)
+    logits = model.logits(B.xp.clip(chunks[..., 0], 0, None), positions, cache, last=True)
     return choose(B, logits, B.array(1 - rng.random((rows, 1), np.float32)), Sampling(temperature=1))[..., None]
 
 # %% ../../nbs/775_brier.ipynb #db2a4b32

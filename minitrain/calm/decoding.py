@@ -14,8 +14,7 @@ import numpy as np
 
 from ..backends.base import Array, Backend
 from .temperature import candidates_for, choose_chunk
-from ..inference.decoding import _run as run_steps
-from ..inference.decoding import left_padded
+from ..inference.decoding import left_padded, run_steps
 from ..inference.sampling import Sampling
 from ..models.attention import Cache
 
@@ -28,10 +27,10 @@ def prompt_chunks(prompts: list[list[int]], size: int) -> tuple[np.ndarray, np.n
 # %% ../../nbs/764_chunk_decoding.ipynb #dab82655
 @dataclass
 class Noise:
-    "For each of so many `steps`, uniform numbers in (0, 1]."
+    "Uniform numbers in (0, 1] for each of so many `steps`, which ask in order."
 
     B: Backend
-    seed: int
+    rng: np.random.Generator
     steps: int
     shape: tuple[int, ...]
 
@@ -39,7 +38,7 @@ class Noise:
         return self.steps
 
     def __getitem__(self, step: int) -> Array:
-        return self.B.array(1 - np.random.default_rng([self.seed, step]).random(self.shape, np.float32))
+        return self.B.array(1 - self.rng.random(self.shape, np.float32))
 
 # %% ../../nbs/764_chunk_decoding.ipynb #048c3f29
 class ChunkSteps:
@@ -74,7 +73,7 @@ def sample_chunks(model: Any, prompts: list[list[int]], sampling: Sampling) -> I
     while left:
         count, chosen = min(left, (context - max(map(len, rows))) // size + 1), []
         steps: Any = ChunkSteps(model, rows, count, sampling)
-        for chunk in run_steps(steps, Noise(model.B, int(rng.integers(2**63)), count, shape)):
+        for chunk in run_steps(steps, Noise(model.B, rng, count, shape)):
             chosen.append(chunk)
             yield chunk
         rows = [row + new for row, new in zip(rows, np.hstack(chosen).tolist())]

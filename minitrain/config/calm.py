@@ -16,7 +16,7 @@ class AutoencoderOptions(Options):
     "What the autoencoder is, and when it is good enough."
 
     chunk: int = option(4, "Tokens in a chunk", least=1, most=64)
-    latent_dim: int | None = option(None, "Width of a chunk's vector. Default: by the autoencoder's width", least=2)
+    latent_dim: int | None = option(None, "Width of a chunk's vector. Default: 32 for each token", least=2)
     autoencoder_dim: int | None = option(None, "Width of the autoencoder. Default: `dim`, within 128 to 512", least=2)
     autoencoder_dropout: float = option(0.15, "Share of its tokens and latents that is dropped", least=0, below=1)
     kl_weight: float = option(0.001, "Weight of the latent's divergence from a standard Gaussian", least=0)
