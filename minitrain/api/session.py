@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ def sample_prompt(experiment: Experiment) -> str:
     "The first few words of the validation text."
     rows = next(next(iter(experiment.corpus.validation.values())).rows(16, 1))
     tokenizer = experiment.corpus.tokenizer
-    text = tokenizer.decode([token for token in rows["ids"][0].tolist() if token != tokenizer.eos_id])
+    ids = dropwhile(tokenizer.eos_id.__eq__, rows["ids"][0].tolist())
+    text = tokenizer.decode(list(takewhile(tokenizer.eos_id.__ne__, ids)))
     return " ".join(text.replace("\N{REPLACEMENT CHARACTER}", "").strip().partition("\n")[0].split(" ")[:3])
 
 # %% ../../nbs/835_session.ipynb #07a24f1c

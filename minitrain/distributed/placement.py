@@ -72,8 +72,12 @@ def in_ranks(config: Config, job: Callable[[], Any]) -> Any:
     "Call `job` in each process that `config` asks for, and return the first one's result."
     from minitrain.distributed.launch import launch
 
+    def in_ring() -> Any:  # MLX waits only half a minute for a neighbour, so it joins before anything is read
+        resolve_name("minitrain.distributed.mlx_ring:mlx_world")()
+        return job()
+
     if backend_name(config.backend) == "mlx":
-        return launch(job, mlx_ranks(read_hosts(config.hostfile) if config.hostfile else [Host()] * config.nproc))
+        return launch(in_ring, mlx_ranks(read_hosts(config.hostfile) if config.hostfile else [Host()] * config.nproc))
     with TemporaryDirectory(prefix="minitrain-") as folder:
         return launch(job, torch_ranks(config.nproc, Path(folder, "meeting")))
 
