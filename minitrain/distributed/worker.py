@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..messages import UserError
@@ -46,9 +47,10 @@ def guard(rank: int) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
 
     def listen() -> None:
-        for _ in sys.stdin.buffer:
-            os.kill(rank, signal.SIGTERM)
-        os.kill(rank, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # it may have ended just now
+            for _ in sys.stdin.buffer:
+                os.kill(rank, signal.SIGTERM)
+            os.kill(rank, signal.SIGKILL)
 
     threading.Thread(target=listen, daemon=True).start()
     try:
