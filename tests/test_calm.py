@@ -180,3 +180,20 @@ def test_brier_lm_of_a_markov_chain_is_exact_for_any_chunk(backend, size):
     found, collision = brier_lm(model, [rows], 1000), 0.9**2 + 0.1**2
     assert_allclose([found[f"brier_{n}"] for n in range(1, 5)], collision ** np.arange(1, 5), atol=0.025)
     assert_allclose(found["brier_lm"], 100 * collision**2.5, atol=2)
+
+
+def test_a_traced_update_and_step_of_generation_never_ask_the_host(same_noise_in_every_row):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model = build("torch", **EVERYTHING)
+    B, halves = model.B, micro_batches(some_rows(), 2)
+    one, other = ({name: B.array(value) for name, value in half.items()} for half in halves)
+    with B.xp.no_grad():
+        traced = make_fx(lambda batch: model(batch)["objective"])(one)
+        assert traced(other).item() == pytest.approx(model(other)["objective"].item())
+
+    with B.inference(model):
+        steps, noise = ChunkSteps(model, [[1, 2], [3] * 6], 4, Sampling()), B.normal((2, 30, 5)).sigmoid()
+        chunk, places = steps.first(noise), B.arange(2)
+        traced = make_fx(lambda *inputs: steps.next(*inputs))(chunk, places[0], noise)
+        assert traced(chunk + 0, places[1], 1 - noise).tolist() == steps.next(chunk, 1, 1 - noise).tolist()

@@ -81,15 +81,16 @@ def test_token_models_get_brier_lm_on_request(tiny, books, tmp_path):
 
 
 def test_the_energy_head_takes_both_ways_of_a_fork_and_squared_error_does_not(tmp_path):
-    texts = ["abc" + way for way in np.random.default_rng(0).choice(["defg", "wxyz"], 2000)]
-    options = SMALL | {"seq_len": 16, "batch_size": 16, "steps": 200, "dim": 32, "valid": texts[:100]}
+    rng = np.random.default_rng(0)
+    texts = ["-" * rng.integers(4) + "abc" + rng.choice(["defg", "wxyz"]) for _ in range(2000)]
+    options = SMALL | {"seq_len": 16, "batch_size": 16, "steps": 300, "dim": 32, "valid": texts[:100]}
     sizes = {"tokenizer": "chars", "autoencoder_dim": 32, "latent_dim": 32}
     energy = minitrain.train(texts, out=tmp_path / "energy", **options, **sizes)
     terms = {"energy_weight": 0, "squared_error_weight": 1}
     squared = minitrain.train(texts, out=tmp_path / "squared", autoencoder=energy.path, **options, **terms)
 
     def rarer_way(run):
-        counts = Counter(run.generate(["abc"] * 200, temperature=1, max_tokens=4, seed=0))
+        counts = Counter(run.generate(["-abc"] * 200, temperature=1, max_tokens=4, seed=0))
         return min(counts["defg"], counts["wxyz"]) / 200
 
     assert rarer_way(energy) > 0.3 and rarer_way(squared) < 0.02
@@ -119,6 +120,9 @@ def test_resuming_in_either_stage_retraces_the_run(calm, tmp_path, monkeypatch, 
         minitrain.train(**options, out=tmp_path / "b")
     if model == "calm":
         shutil.rmtree(tmp_path / "b/autoencoder")
+    else:
+        with pytest.raises(UserError, match="still in stage 1"):
+            minitrain.load(tmp_path / "b")
     resumed = minitrain.train(resume=True, out=tmp_path / "b" / folder)
     np.testing.assert_equal(weights(resumed.path), weights(unbroken.path))
     assert resumed.finished and [line["seq_len"] for line in resumed.metrics] == [8] * 3 + [16] * 2 + [32] * 5
@@ -188,3 +192,14 @@ def test_mistakes_are_refused_before_anything_is_written(trained, calm, books, t
     with pytest.raises(UserError, match="predicts nothing"):
         minitrain.load(trained.path / "autoencoder").generate("The")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", *(pytest.param(s, marks=pytest.mark.slow) for s in ("ddp", "deepspeed"))])
+def test_both_stages_run_on_two_processes(calm, tmp_path, strategy):
+    options = {"nproc": 2, "strategy": strategy, "salience": True, "activation_checkpointing": True, "device": "cpu"}
+    options |= {"zero_stage": 3} if strategy == "deepspeed" else {}
+    run = minitrain.train(**calm | options, eval_every=2, out=tmp_path)
+    first, later = weights(tmp_path / "autoencoder"), weights(tmp_path)
+    np.testing.assert_equal({name: later["autoencoder." + name] for name in first}, first)
+    losses = [line["valid_loss"] for line in run.metrics if "valid_loss" in line]
+    assert run.finished and losses[-1] < losses[0]

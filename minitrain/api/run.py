@@ -47,6 +47,8 @@ class Loaded:
 
     @cached_property
     def saved(self) -> SavedModel:
+        if not is_ours(self.path) and is_ours(self.path / "autoencoder"):
+            raise UserError(f"{self.path} is still in stage 1, and has only an autoencoder. Continue it with --resume.")
         return open_model(self.path)
 
     @cached_property
