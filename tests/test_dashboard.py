@@ -64,7 +64,8 @@ def test_a_run_is_watched_interrupted_used_and_saved(lab, page, tmp_path):
         page.evaluate("command => { window.jupyterapp.commands.execute(command) }", command)
 
     page.goto(lab)
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    session = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+    page.wait_for_function(f"{session}?.isReady && {session}.session?.kernel?.status == 'idle'", timeout=120_000)
     press("notebook:run-cell-and-select-next")
     expect(page.locator(".widget-label", has_text="tok/s")).to_contain_text("left")
     sample, picture = page.locator(".widget-textarea textarea"), page.locator("img.widget-image")

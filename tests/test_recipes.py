@@ -11,7 +11,8 @@ from minitrain.api import planning
 from minitrain.config.config import read_options
 from minitrain.data.hub import hub_name
 from minitrain.data.sources import SourceOptions
-from minitrain.distributed.hosts import read_hosts
+from minitrain.distributed.hosts import read_hosts, torch_ranks
+from minitrain.distributed.launch import launch
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,16 +44,18 @@ def test_macs_is_refused_only_for_memory(books, cli, tmp_path):
     assert 16 < refusal(cli("plan", "--config", "recipes/macs.json", *flags, cwd=ROOT)) < 48
 
 
-def test_gpt2_folder(books, tmp_path):
-    """In a process of its own, since DeepSpeed joins a process group."""
-    from minitrain.distributed.hosts import torch_ranks
-    from minitrain.distributed.launch import launch
+def planned_in_a_rank(folder, *arguments, **options):
+    """In a process of its own, since DeepSpeed and FSDP join a process group."""
 
     def job():
         planning.seconds_per_update = lambda *_: 2.0
-        return minitrain.plan(books, ROOT / "recipes/gpt2-folder.toml", memory_gb=16)
+        return minitrain.plan(*arguments, **options)
 
-    report = launch(job, torch_ranks(1, tmp_path / "meeting"))
+    return launch(job, torch_ranks(1, folder / "meeting"))
+
+
+def test_gpt2_folder(books, tmp_path):
+    report = planned_in_a_rank(tmp_path, books, ROOT / "recipes/gpt2-folder.toml", memory_gb=16)
     assert (report["precision"], report["activation_checkpointing"], report["passes"] >= 3) == ("fp16", True, True)
     embeddings = 768 * (report["vocab_size"] + 1024)
     assert report["parameters"] - embeddings == 124_439_808 - 768 * (50_257 + 1024)  # as published
@@ -61,3 +64,9 @@ def test_gpt2_folder(books, tmp_path):
 def test_mixtral_is_refused_only_for_memory(books, cli):
     result = cli("plan", "--config", "recipes/mixtral.toml", "--data", books, "--memory-gb", 80, cwd=ROOT)
     assert refusal(result) > 8 * 46 and "fsdp" in result.stderr
+
+
+def test_calm(books, tmp_path):
+    report = planned_in_a_rank(tmp_path, books, ROOT / "recipes/calm.toml", memory_gb=80)
+    assert (report["model"], report["seq_len"], report["activation_checkpointing"]) == ("calm", 2048, True)
+    assert report["parameters"] > 16 * 12 * 1024**2
