@@ -6,7 +6,9 @@ from setuptools import setup
 
 settings = ConfigParser(default_section="")
 settings.read("settings.ini", encoding="utf-8")
-main, extras = ({key: text.strip().splitlines() for key, text in settings.items(part)} for part in ("DEFAULT", "extras"))
+main, extras = (
+    {key: text.strip().splitlines() for key, text in settings.items(part)} for part in ("DEFAULT", "extras")
+)
 
 setup(
     install_requires=main["requirements"],

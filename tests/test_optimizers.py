@@ -19,6 +19,7 @@ from minitrain.optim.groups import Group, groups, state_bytes
 from minitrain.optim.muon import Muon
 from minitrain.optim.rules import Adam, Lion
 from minitrain.training.engine import Setup
+from minitrain.training.torch_kernels import load_bitsandbytes
 
 pytestmark = pytest.mark.parametrize("backend", ["torch", "mlx"])
 LR, DECAY = 0.01, 0.1
@@ -94,6 +95,7 @@ def test_muon_treats_each_expert_alone(backend):
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (16, 16)])
 def test_galore_is_galore_torchs(backend, shape):
+    load_bitsandbytes()  # which galore_torch imports
     from galore_torch import GaLoreAdamW
 
     start, gradients = problem(shape)
@@ -112,7 +114,7 @@ def test_galore_finds_new_directions_when_told(backend):
 
 
 def test_8bit_adam_is_bitsandbytes(backend):
-    from bitsandbytes.functional import create_dynamic_map
+    create_dynamic_map = load_bitsandbytes().create_dynamic_map
     from bitsandbytes.optim import AdamW8bit
 
     for signed in (True, False):

@@ -15,6 +15,7 @@ import torch
 import minitrain
 from minitrain import Callback, UserError
 from minitrain.checkpoints.folder import latest
+from minitrain.training.torch_kernels import load_bitsandbytes
 
 backends = pytest.mark.parametrize("backend", ["torch", "mlx"])
 
@@ -269,7 +270,8 @@ def test_mistakes_are_named_and_leave_nothing(tiny, tmp_path, change, message):
 
 
 def test_a_missing_extra_names_its_install_command(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    load_bitsandbytes.cache_clear()
+    monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
     with pytest.raises(UserError, match=r"pip install '.\[bitsandbytes\]'"):
         minitrain.train(**tiny, optimizer="adamw8bit", out=tmp_path)
 

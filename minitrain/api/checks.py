@@ -6,7 +6,7 @@
 __all__ = ['check_used', 'check_possible', 'settled']
 
 # %% ../../nbs/805_checks.ipynb #303e4403
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from ..backends.base import backend_name
@@ -67,7 +67,9 @@ def check_possible(config: Config) -> None:
     if config.batch_growth == "noise" and not config.steps:
         raise UserError("With batch_growth noise the tokens are not known beforehand. Give the length in steps.")
     if config.optimizer == "adamw8bit" and backend_name(config.backend) == "torch":
-        require("bitsandbytes", "bitsandbytes")
+        from minitrain.training.torch_kernels import load_bitsandbytes
+
+        load_bitsandbytes()
     if config.hub_repo:
         check_repository(config.hub_repo)
     if config.wandb:
@@ -86,7 +88,7 @@ def settled(config: Config) -> Config:
         )
     if not any(getattr(config, name) for name in LENGTHS):
         chosen["minutes"] = 0.75
-    config = replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
+    config = config.filled(**chosen)
     check_used(config)
     check_possible(config)
     return config

@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['LADDER', 'TOKENS_PER_WEIGHT', 'block_weights', 'shape_for', 'vocab_size_for', 'seq_len_for', 'update_tokens_for',
-           'tokens_of', 'batch_size_for', 'most_passes', 'regularized', 'with_rates']
+           'tokens_of', 'batch_size_for', 'most_passes', 'regularized', 'weight_decay_for', 'with_rates']
 
 # %% ../../nbs/800_defaults.ipynb #c343b090
 import math
-from dataclasses import replace
 
 from ..config.config import Config
 from ..optim.groups import default_lr
@@ -16,7 +15,7 @@ from ..optim.groups import default_lr
 # %% ../../nbs/800_defaults.ipynb #706ae5a2
 LADDER = [(1, 32), (1, 64), (2, 64), (2, 96), (2, 128), (3, 128), (3, 192), (4, 192), (4, 256), (6, 256), (6, 384)]
 LADDER += [(8, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)]
-TOKENS_PER_WEIGHT = 16
+TOKENS_PER_WEIGHT = 6
 
 
 def block_weights(layers: int, dim: int) -> int:
@@ -38,16 +37,16 @@ def shape_for(config: Config, tokens: float, corpus_tokens: float | None) -> tup
 
 # %% ../../nbs/800_defaults.ipynb #5adaa6da
 def vocab_size_for(dim: int, text_bytes: float | None) -> int:
-    return _power_of_two(min(1.5 * dim**1.5, (text_bytes or math.inf) / 256), 512, 32768)
+    return _power_of_two(min(40 * dim, (text_bytes or math.inf) / 256), 512, 32768)
 
 
 def seq_len_for(dim: int, corpus_tokens: float | None) -> int:
-    return _power_of_two(min(dim * 0.9, (corpus_tokens or math.inf) / 16), 8, 2048)
+    return _power_of_two(min(max(64, dim * 0.9), (corpus_tokens or math.inf) / 4), 8, 2048)
 
 
 def update_tokens_for(tokens: float) -> float:
     "Longer runs can afford, and gain from, larger updates."
-    return min(2**20, max(512, 1024 * (tokens / 1e6) ** 0.7))
+    return min(2**20, max(1024, 2048 * (tokens / 1e6) ** 0.7))
 
 
 def tokens_of(config: Config, corpus_tokens: float | None) -> float:
@@ -68,29 +67,31 @@ def most_passes(pretrained: bool) -> int:
     return 3 if pretrained else 60
 
 
-def regularized(config: Config, passes: float, corpus_tokens: float | None, vocab_size: int) -> Config:
+def regularized(config: Config, tokens: float, passes: float, vocab_size: int) -> Config:
     "`config`, whose size is set, with its dropout and `sprint`'s table."
-    assert config.layers and config.dim
     if config.model == "sprint" and config.hash_rows is None:
-        config = replace(config, hash_rows=max(16 * vocab_size, 8192) if passes < 3 else 0)
-    pressure = passes * block_weights(config.layers, config.dim) / (corpus_tokens or math.inf)
-    dropout = round(min(0.3, 0.05 * math.log2(pressure / 2)), 2) if pressure > 4 and passes > 4 else 0.0
-    return replace(config, dropout=dropout if config.dropout is None else config.dropout)
+        rows = _power_of_two(tokens / 8, 1024, max(16 * vocab_size, 32768))
+        config = config.but(hash_rows=rows if passes < 2 else 0)
+    pressure = passes * block_weights(config.layers or 1, config.dim or 1) / (tokens / passes) if passes > 4 else 0
+    return config.filled(dropout=round(min(0.3, 0.04 * math.log2(pressure / 2)), 2) if pressure > 4 else 0.0)
+
+# %% ../../nbs/800_defaults.ipynb #0453594d
+def weight_decay_for(optimizer: str, dim: int, steps: int, passes: float) -> float:
+    span = max(60, min(max(0.4 * steps, 800), 2 * steps / passes if passes > 3 else math.inf))
+    return float(f"{min(1 / (default_lr(optimizer, dim) * span), 3 if optimizer == 'lion' else 0.6):.2g}")
 
 
 def with_rates(config: Config, passes: float, update_tokens: int) -> Config:
     "`config`, whose size and steps are set, with the rest of the update and the intervals filled in."
     assert config.dim and config.steps and config.optimizer
     steps, pretrained = config.steps, config.init_from is not None
-    lr = config.lr or default_lr(config.optimizer, config.dim, pretrained)
-    decay = 0.0 if pretrained else {"muon": 0.02, "lion": 0.5}.get(config.optimizer, 0.1) * max(1, passes) ** 0.5
     eval_every = config.eval_every or max(50, math.ceil(steps / 100) * 10)
     chosen = {
-        "lr": lr,
-        "weight_decay": round(decay, 4),
+        "lr": default_lr(config.optimizer, config.dim, pretrained),
+        "weight_decay": 0.0 if pretrained else weight_decay_for(config.optimizer, config.dim, steps, passes),
         "warmup": min(2000, math.ceil(steps * (0.01 if config.optimizer == "muon" and not pretrained else 0.05))),
         "log_every": max(1, _power_of_two(steps / 200, 1, 2**20) // 5 * 5),
         "eval_every": eval_every,
         "eval_tokens": min(2**20, max(4096, eval_every * update_tokens // 12)),
     }
-    return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
+    return config.filled(**chosen)

@@ -8,7 +8,6 @@ __all__ = ['lasting', 'make_architecture', 'refuse_impossible', 'sized', 'open_d
 # %% ../../nbs/820_design.ipynb #6a9960f3
 import math
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -30,7 +29,7 @@ from ..training.curricula import batch_sizes
 # %% ../../nbs/820_design.ipynb #0d58f3f2
 def lasting(config: Config, **length: Any) -> Config:
     "`config` with another length."
-    return replace(config, **dict.fromkeys(LENGTHS) | length)
+    return config.but(**dict.fromkeys(LENGTHS) | length)
 
 
 def make_architecture(config: Config, vocab_size: int, start: SavedModel | None = None) -> Architecture:
@@ -46,10 +45,8 @@ def make_architecture(config: Config, vocab_size: int, start: SavedModel | None 
 def refuse_impossible(config: Config, machine: Machine, start: SavedModel | None) -> None:
     "Try the sizes that the user gave, with the smallest for the rest, before any text is read."
     layers, dim = (None, None) if start else defaults.shape_for(config, 1, None)
-    small = replace(
-        config, layers=config.layers or layers, dim=config.dim or dim, seq_len=config.seq_len or 2 * config.chunk
-    )
-    small = replace(lasting(small, steps=1), batch_size=1, final_batch_size=None)
+    small = lasting(config.filled(layers=layers, dim=dim, seq_len=2 * config.chunk), steps=1)
+    small = small.but(batch_size=1, final_batch_size=None)
     model = skeleton(machine.B, make_architecture(small, config.vocab_size or 256, start))
     fit_memory(small, model, make_setup(small, model, machine), machine)
 
@@ -68,57 +65,60 @@ def _steps(config: Config, corpus: Corpus) -> int:
         raise UserError(f"That would be {steps:,} updates, and 100M is the limit. Train for less, or raise batch_size.")
     return steps
 
+# %% ../../nbs/820_design.ipynb #1138f827
+def _shaped(config: Config, corpus: Corpus, start: SavedModel | None, tokens: float) -> Config:
+    layers, dim = (start.arch.layers, start.arch.dim) if start else defaults.shape_for(config, tokens, corpus.tokens)
+    natural = defaults.seq_len_for(dim, corpus.tokens)
+    fitting = min(natural, start.arch.context) if start else math.ceil(natural / config.chunk) * config.chunk
+    rows = defaults.batch_size_for(tokens, config.seq_len or fitting, config.steps)
+    rows *= config.chunk if config.model == "calm" and not config.steps else 1  # its rows have fewer positions
+    return config.filled(layers=layers, dim=dim, seq_len=fitting, batch_size=rows)
+
 
 def sized(config: Config, corpus: Corpus, start: SavedModel | None, tokens: float) -> Experiment:
     "The experiment that suits a run of about so many `tokens`."
-    layers, dim = (start.arch.layers, start.arch.dim) if start else defaults.shape_for(config, tokens, corpus.tokens)
-    seq_len = defaults.seq_len_for(dim, corpus.tokens)
-    seq_len = config.seq_len or (
-        min(seq_len, start.arch.context) if start else -(-seq_len // config.chunk) * config.chunk
-    )
-    batch_size = config.batch_size or defaults.batch_size_for(tokens, seq_len, config.steps)
-    config = replace(
-        config, layers=config.layers or layers, dim=config.dim or dim, seq_len=seq_len, batch_size=batch_size
-    )
-    config = lasting(config, steps=(steps := _steps(config, corpus)))
-    passes = steps * batch_size * seq_len / (corpus.tokens or math.inf)
-    config = (
-        defaults.regularized(config, passes, corpus.tokens, corpus.tokenizer.vocab_size) if start is None else config
-    )
-    config = defaults.with_rates(config, passes, batch_size * seq_len)
-    arch = make_architecture(config, corpus.tokenizer.vocab_size, start)
-    recorded = {name: getattr(arch, name) for name in ("model", *FIXED, *FREE)}
-    recorded |= {} if arch.experts else dict.fromkeys(("experts", "experts_per_token", "balance_weight", "z_weight"))
-    recorded |= {} if arch.positions == "rope" else {"rope_base": None}
-    return Experiment(replace(config, **recorded), arch, corpus, start)
+    config, vocab_size = _shaped(config, corpus, start, tokens), corpus.tokenizer.vocab_size
+    assert config.batch_size and config.seq_len
+    steps, update = _steps(config, corpus), config.batch_size * config.seq_len
+    passes = steps * update / (corpus.tokens or math.inf)
+    config = defaults.with_rates(lasting(config, steps=steps), passes, update)
+    if start is None:
+        config = defaults.regularized(config, steps * update, passes, vocab_size)
+    arch = make_architecture(config, vocab_size, start)
+    idle = [] if arch.experts else ["experts", "experts_per_token", "balance_weight", "z_weight"]
+    idle += [] if arch.positions == "rope" else ["rope_base"]
+    chosen = {name: getattr(arch, name) for name in ("model", *FIXED, *FREE) if name not in idle}
+    return Experiment(config.but(**chosen), arch, corpus, start)
 
-# %% ../../nbs/820_design.ipynb #f01eb5c9
+# %% ../../nbs/820_design.ipynb #a8247838
 def _tokens_in(config: Config, machine: Machine) -> float:
     assert config.minutes
     flops = machine.world.first(matmul_flops(machine.B, config.precision)) * machine.world.size
-    return math.sqrt(60 * config.minutes * 0.15 * flops * defaults.TOKENS_PER_WEIGHT / 6)
+    return math.sqrt(60 * config.minutes * 0.12 * flops * defaults.TOKENS_PER_WEIGHT / 6)
 
 
 def _timed(config: Config, corpus: Corpus, start: SavedModel | None, machine: Machine, tokens: float) -> Experiment:
     assert config.minutes
-    seconds = 60 * config.minutes
+    seconds, passes = 60 * config.minutes, defaults.most_passes(pretrained=start is not None)
+    most = passes * (corpus.tokens or math.inf)
     for attempt in range(3):
+        tokens = min(tokens, most)
         trial = sized(lasting(config, tokens=math.ceil(tokens)), corpus, start, tokens)
         assert trial.config.batch_size and trial.config.seq_len
         steps = seconds / seconds_per_update(trial, machine, min(3, max(0.4, seconds / 40)))
-        measured = steps * trial.config.batch_size * trial.config.seq_len
+        measured = min(most, steps * trial.config.batch_size * trial.config.seq_len)
         if 0.6 < measured / tokens < 1.7 or attempt == 2:
             break
         tokens = measured if config.dim or start else math.sqrt(tokens * measured)  # a larger model is slower
-    if measured > (most := defaults.most_passes(start is not None) * (corpus.tokens or math.inf)):
-        say(f"Training ends early: more than {most / (corpus.tokens or 1):.0f} passes would only memorise this text.")
+    if measured == most:
+        say(f"Training will end early: more than {passes} passes would only memorise this text.")
     kept = {name: getattr(trial.config, name) for name in ("layers", "dim", "seq_len", "batch_size")}
-    return sized(lasting(replace(config, **kept), tokens=math.ceil(min(measured, most))), corpus, start, tokens)
+    return sized(lasting(config.but(**kept), tokens=math.ceil(measured)), corpus, start, tokens)
 
-# %% ../../nbs/820_design.ipynb #a8247838
+# %% ../../nbs/820_design.ipynb #a3e77515
 def open_data(config: Config) -> list[Source]:
     "The sources. To count passes over a Hub data set, it has to be fetched whole."
-    options = replace(config, streaming=False) if config.epochs else config
+    options = config.but(streaming=False) if config.epochs else config
     return open_sources(config.data, options, Path(config.out) if config.out else None)
 
 
@@ -126,17 +126,15 @@ def design(config: Config, machine: Machine, sources: list[Source]) -> Experimen
     "Make every open choice of a `settled` config."
     start = open_model(config.init_from) if config.init_from else None
     if start and not config.model and start.arch.model not in ("calm", "autoencoder"):
-        check_used(replace(config, model=start.arch.model))  # type: ignore[arg-type]
+        check_used(config.but(model=start.arch.model))
     refuse_impossible(config, machine, start)
     sizes = [source.size for source in sources]
     text_bytes = None if None in sizes else sum(size or 0 for size in sizes)
     guess = text_bytes and text_bytes / 3
     tokens = _tokens_in(config, machine) if config.minutes else defaults.tokens_of(config, guess)
     if not start and config.tokenizer in (None, "bpe"):
-        vocab_size = config.vocab_size or defaults.vocab_size_for(
-            defaults.shape_for(config, tokens, guess)[1], text_bytes
-        )
-        config = replace(config, tokenizer="bpe", vocab_size=vocab_size)
+        _, dim = defaults.shape_for(config, tokens, guess)
+        config = config.filled(tokenizer="bpe", vocab_size=defaults.vocab_size_for(dim, text_bytes))
     corpus = prepare(sources, start.tokenizer if start else make_tokenizer(sources, config), config)
     if config.minutes:
         return _timed(config, corpus, start, machine, tokens)

@@ -6,6 +6,7 @@
 __all__ = ['Experiment', 'Machine', 'open_machine', 'make_setup', 'memory_limit', 'fit_memory', 'make_trainer', 'recorded']
 
 # %% ../../nbs/810_experiment.ipynb #bf16a79c
+import gc
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,6 +98,8 @@ def _curricula(config: Config, model: Model) -> list[Callback]:
 # %% ../../nbs/810_experiment.ipynb #b37d71ba
 def make_trainer(experiment: Experiment, machine: Machine) -> Trainer:
     "A trainer with the callbacks that shape its updates, and none that watch or save."
+    if machine.B.accelerated():
+        gc.collect()  # an earlier trainer may still hold the device's memory
     config, model = experiment.config, skeleton(machine.B, experiment.arch)
     assert config.steps and config.seq_len and config.batch_size
     setup, callbacks = make_setup(config, model, machine), _curricula(config, model)

@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from .experiment import Experiment, Machine, make_trainer
-from ..training.trainer import Callback, Trainer
+from ..training.trainer import Callback, Clock, Trainer
 
 # %% ../../nbs/815_timing.ipynb #94b82cfd
 class Stopwatch(Callback):
@@ -30,12 +30,21 @@ class Stopwatch(Callback):
         trainer.stop = now > self.seconds and len(self.laps) > 2
 
 
+def _lap(trainer: Trainer, rows: int, seconds: float) -> float:
+    stopwatch = Stopwatch(seconds)
+    trainer.callbacks, trainer.batch_size, trainer.clock = [stopwatch], rows, Clock()
+    trainer.step, trainer.row, trainer.stop = 0, 0, False
+    trainer.fit()
+    return statistics.median(stopwatch.laps[len(stopwatch.laps) // 3 :])
+
+
 def seconds_per_update(experiment: Experiment, machine: Machine, seconds: float = 0.5) -> float:
     "Measured on real updates of full length, for about so many `seconds`."
-    steady = {"curriculum": None, "final_batch_size": None, "steps": 100_000}
-    trial = replace(experiment, config=replace(experiment.config, **steady))  # type: ignore[arg-type]
-    trainer, stopwatch = make_trainer(trial, machine), Stopwatch(seconds)
-    trainer.callbacks = [stopwatch]
+    trial = replace(experiment, config=experiment.config.but(curriculum=None, final_batch_size=None, steps=100_000))
+    trainer = make_trainer(trial, machine)
+    rows, piece = trainer.batch_size, trainer.micro_batch_size * machine.world.size
     with closing(trainer.stream):
-        trainer.fit()
-    return statistics.median(stopwatch.laps[len(stopwatch.laps) // 3 :])
+        if rows <= 4 * piece:
+            return _lap(trainer, rows, seconds)
+        one, three = (_lap(trainer, pieces * piece, seconds / 2) for pieces in (1, 3))  # the rest are alike
+        return one + max(three - one, one / 10) / 2 * (rows / piece - 1)

@@ -109,7 +109,7 @@ def top_indices(x: mx.array, k: int) -> mx.array:
 
 
 def split(x: mx.array, sizes: list[int]) -> list[mx.array]:
-    return mx.split(x, list(accumulate(sizes[:-1])), -1)
+    return list(mx.split(x, list(accumulate(sizes[:-1])), -1))
 
 # %% ../../nbs/260_mlx_ops.ipynb #6e79ac21
 def permute(x: mx.array, order: mx.array, inverse: mx.array) -> mx.array:
@@ -200,11 +200,11 @@ def _chunk_rows(weight: mx.array) -> int:
     return max(256, 2 ** (26 if accelerated() else 22) // len(weight))
 
 # %% ../../nbs/260_mlx_ops.ipynb #d2593883
-def head_loss(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float = 0.0) -> mx.array:
+def head_loss(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float = 0.0) -> Any:
     hidden, targets, size = hidden.flatten(0, -2), targets.flatten(), _chunk_rows(weight)
     if len(hidden) <= size:
         return _chunk_loss(targets, cap, hidden, weight)
-    total, d_hidden, d_weight, fixed = mx.zeros(()), [], mx.zeros_like(weight), detach(weight)
+    total, d_hidden, d_weight, fixed = mx.zeros(()), list[mx.array](), mx.zeros_like(weight), detach(weight)
     for start in range(0, len(hidden), size):
         rows = detach(hidden)[start : start + size]
         if d_hidden:

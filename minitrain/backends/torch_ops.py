@@ -65,7 +65,8 @@ def inference(model: Any) -> Iterator[None]:
 def recompute(layer: Any, *args: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
-    return checkpoint(layer, *args, use_reentrant=False)
+    noisy = bool(getattr(layer, "dropout", True))  # saving the random state would prevent a CUDA graph
+    return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=noisy)
 
 # %% ../../nbs/240_torch_ops.ipynb #e6d57737
 def cast(x: Tensor, dtype: Any) -> Tensor:
@@ -193,5 +194,7 @@ def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
 
 
 def expert_matmul(x: Tensor, weight: Tensor, expert: Tensor) -> Tensor:
+    if _eager_on_cpu(x):
+        return torch_cpu.grouped_linear(x, cast(weight, x.dtype), expert)
     ends = (expert[:, None] <= arange(len(weight))).sum(0).int()
     return F.grouped_mm(x, cast(weight, x.dtype).mT, offs=ends)

@@ -50,7 +50,7 @@ def train_case(case: dict[str, Any], backend: str, folder: Path) -> tuple[Speed,
     codes = 0x20000 + np.random.default_rng(0).permutation(300_000) % (options.pop("vocab") - 1)
     text, every = "".join(map(chr, codes)), 10 if machine.B.accelerated() else 2
     options |= {"tokenizer": "chars", "optimizer": "adamw", "qk_norm": False, "dropout": 0, "backend": backend}
-    options |= {"steps": 4 * every, "log_every": every, "valid": [text[:200]], "sample_tokens": 0}
+    options |= {"steps": 4 * every, "log_every": every, "valid": {"data": [text[:200]]}, "sample_tokens": 0}
     run = minitrain.train([text], out=folder / "run", **options)
     run.export(folder / "exported")
     speed = statistics.median(record["tokens_per_second"] for record in run.metrics[1:])
@@ -79,7 +79,8 @@ def throughput(backend: str, gpu: bool, scratch: Path, compiled: bool) -> None:
     name, cases = ("mlx-lm", ON_MLX) if backend == "mlx" else ("transformers", ON_GPU if gpu else ON_CPU)
     modes = {name: False} | ({f"{name}, compiled": True} if compiled else {})
     title = f"Training on {backend}: tokens a second (peak GiB)"
-    table, folders = Table(title, "Model", "Precision", "minitrain", *modes, "Ratio to the best", "Of the ceiling"), {}
+    table = Table(title, "Model", "Precision", "minitrain", *modes, "Ratio to the best", "Of the ceiling")
+    folders: dict[str, Path] = {}
     for label, case in cases.items():
         folder = folders[label] = scratch / f"{backend}-{len(folders)}"
         ours, share, config = fresh(train_case, case, backend, folder, backend=backend)

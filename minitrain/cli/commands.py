@@ -7,7 +7,9 @@ __all__ = ['train', 'plan', 'generate', 'evaluate', 'export', 'tokenize', 'plot'
 
 # %% ../../nbs/860_cli.ipynb #86f33b2c
 import json
+import os
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -154,6 +156,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def nbdev_test() -> None:
     "nbdev 3 spells this command with a hyphen."
     try:
-        require("nbdev.test", "dev").nbdev_test()
+        require("nbdev.test", "dev")
     except UserError as error:
         sys.exit(str(error))
+    script = os.path.join(sysconfig.get_path("scripts"), "nbdev-test")  # it reads its flags only when run as a script
+    os.execv(script, [script, *sys.argv[1:]])

@@ -8,7 +8,7 @@ __all__ = ['option', 'kinds', 'convert', 'Options', 'suggestion']
 # %% ../../nbs/020_options.ipynb #485cc5c1
 import math
 import os
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -97,6 +97,14 @@ class Options:
             if name not in names:
                 raise UserError(f"Unknown option {name!r}.{suggestion(name, names)}")
         return cls(**given)
+
+    def but(self, **changes: Any) -> Self:
+        "A copy with `changes`."
+        return replace(self, **changes)
+
+    def filled(self, **chosen: Any) -> Self:
+        "A copy that takes `chosen` for the options that are still open. The user's word stands."
+        return self.but(**{name: value for name, value in chosen.items() if getattr(self, name) is None})
 
 
 def suggestion(word: str, known: list[str]) -> str:

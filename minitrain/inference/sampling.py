@@ -7,9 +7,12 @@ __all__ = ['Sampling', 'choose']
 
 # %% ../../nbs/600_sampling.ipynb #cbc0906c
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ..backends.base import Array, Backend
 from ..config.options import Options, option
+
+if TYPE_CHECKING:  # `--help` reads this module, and must not wait for NumPy
+    from minitrain.backends.base import Array, Backend
 
 # %% ../../nbs/600_sampling.ipynb #8779f96c
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +27,7 @@ class Sampling(Options):
     chat: bool = option(False, "Put the prompt to the model as a user's message")
 
 # %% ../../nbs/600_sampling.ipynb #8f5d778e
-def choose(B: Backend, logits: Array, darts: Array, sampling: Sampling) -> Array:
+def choose(B: "Backend", logits: "Array", darts: "Array", sampling: Sampling) -> "Array":
     "One token for each row of `logits` (rows, vocabulary). `darts` (rows, 1) are uniform in (0, 1]."
     xp, vocab_size, order = B.xp, logits.shape[-1], None
     if sampling.temperature < 1e-6:  # any colder, and the division could overflow

@@ -18,7 +18,7 @@ from ..config.config import Config
 from .architecture import Architecture
 
 # %% ../../nbs/350_model.ipynb #a41545bf
-Role = Literal["matrix", "embedding", "head", "vector", "table", "scalar", "frozen"]
+Role = Literal["matrix", "embedding", "head", "router", "vector", "table", "scalar", "frozen"]
 Terms = dict[str, Array]
 
 
@@ -55,7 +55,7 @@ class Model(Layer):
             return "vector"
         if "embed" in name:
             return "head" if self.arch.tie_embeddings else "embedding"
-        return "head" if name.endswith(("lm_head.weight", "gate.weight")) else "matrix"
+        return "head" if name.endswith("lm_head.weight") else "router" if name.endswith(".gate.weight") else "matrix"
 
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         "A block's last matrices start at zero, so that it starts as the identity."
@@ -64,7 +64,7 @@ class Model(Layer):
             return np.zeros(shape, np.float32)
         if role == "vector":
             return np.ones(shape, np.float32)
-        deviation = {"embedding": 1.0, "head": 0.02}.get(role, shape[-1] ** -0.5)
+        deviation = {"embedding": 1.0, "head": 0.02, "router": 0.02}.get(role, shape[-1] ** -0.5)
         return rng.standard_normal(shape, np.float32) * np.float32(deviation)
 
     def filled(self, read: Callable[[str], np.ndarray]) -> Self:
@@ -75,7 +75,8 @@ class Model(Layer):
 # %% ../../nbs/350_model.ipynb #03261dc1
 def shapes(model: Model) -> dict[str, tuple[int, ...]]:
     "The shape of each weight, in the order of the names."
-    return {name: tuple(weight.shape) for name, weight in sorted(model.B.weights(model).items())}
+    weights = sorted(model.B.weights(model).items())
+    return {name: tuple(getattr(w, "ds_shape", w.shape)) for name, w in weights}  # ZeRO-3 keeps the shape there
 
 
 def parameter_count(model: Model) -> int:

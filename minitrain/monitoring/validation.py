@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 from ..data.corpus import Corpus
-from ..data.stream import Stream
 from ..data.tokenizer import Tokenizer
 from ..inference.evaluation import Totals, scores, totals
 from ..messages import say
@@ -20,7 +19,7 @@ from ..training.trainer import Callback, Record, Trainer
 class Passes(Callback):
     "Notes each source's share and passes, and with `mark` the `epoch` that an update completes."
 
-    def __init__(self, stream: Stream, mark: bool = False):
+    def __init__(self, stream: Any, mark: bool = False):
         self.stream, self.mark, self.row = stream, mark, 0
 
     def before_update(self, trainer: Trainer) -> None:

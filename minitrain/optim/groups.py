@@ -29,14 +29,16 @@ class Group:
 
 
 # The rate of the weights that are no block matrices, as a multiple of `lr`: first by optimizer, then by role.
-_OTHERS = {"muon": 0.25, "galore": 0.4}
-_BY_ROLE = {"embedding": 30.0, "table": 40.0, "scalar": 8.0}
+_OTHERS = {"muon": 0.25, "galore": 0.25}
+_BY_ROLE = {"embedding": 50.0, "table": 25.0, "scalar": 7.0}
 
 
 def default_lr(optimizer: str, dim: int, pretrained: bool = False) -> float:
-    "A peak rate that trains well. Adam's must fall with the width; Muon's need not."
-    adam = 1e-4 if pretrained else 0.004 * (128 / max(dim, 64)) ** 0.5
-    return {"muon": 4 * adam if pretrained else 0.02, "galore": 2.5 * adam, "lion": adam / 5}.get(optimizer, adam)
+    "A peak rate that trains well. It falls with the width, Adam's much faster than Muon's."
+    adam = 1e-4 if pretrained else 0.0025 * 256 / max(dim, 64)
+    muon = 4 * adam if pretrained else 0.024 * (256 / max(dim, 64)) ** 0.25
+    rate = {"muon": muon, "galore": 4 * adam, "lion": adam / 3}.get(optimizer, adam)
+    return float(f"{rate:.2g}")
 
 # %% ../../nbs/440_groups.ipynb #8fdd0010
 def _rule(role: Role, shape: tuple[int, ...], options: UpdateOptions, low_precision: bool) -> Rule:
@@ -57,17 +59,17 @@ def _rule(role: Role, shape: tuple[int, ...], options: UpdateOptions, low_precis
 
 # %% ../../nbs/440_groups.ipynb #52a7ba93
 def groups(model: Model, options: UpdateOptions, precision: str = "fp32", pretrained: bool = False) -> dict[str, Group]:
-    "The group of each weight that is trained. Only the blocks' matrices decay."
+    "The group of each weight that is trained. Only the blocks' matrices and the head decay."
     optimizer = options.optimizer or "adamw"
     lr = options.lr or default_lr(optimizer, model.arch.dim, pretrained)
-    found = {}
+    head = 2 * min(1, 256 / model.arch.dim) ** 0.5 if optimizer == "muon" else 1
+    multiples, found = {} if pretrained else _BY_ROLE | {"head": head}, {}
     for name, shape in shapes(model).items():
         role = model.role(name, shape)
         rule = _rule(role, shape, options, precision in ("bf16", "fp8"))
-        if role == "matrix":
-            found[name] = Group(rule, lr, options.weight_decay or 0.0)
-        elif role != "frozen":
-            found[name] = Group(rule, lr * _OTHERS.get(optimizer, 1) * (1 if pretrained else _BY_ROLE.get(role, 1)))
+        rate = lr if role == "matrix" else lr * _OTHERS.get(optimizer, 1) * multiples.get(role, 1)
+        if role != "frozen":
+            found[name] = Group(rule, rate, options.weight_decay or 0.0 if role in ("matrix", "head") else 0.0)
     return found
 
 

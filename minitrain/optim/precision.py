@@ -17,7 +17,7 @@ def choose_precision(B: Backend, wanted: str, dim: int) -> str:
     "`wanted` if the device can run it, or for `auto` the fastest safe choice for a model of width `dim`."
     native = B.precisions()
     if wanted == "auto":
-        worthwhile = B.accelerated() or dim >= 96
+        worthwhile = B.accelerated() or dim >= 64
         return next((name for name in ("bf16", "fp16") if worthwhile and native.get(name)), "fp32")
     if wanted not in native:
         raise UserError(f"This backend and device cannot compute in {wanted}, only in {', '.join(native)}.")

@@ -20,7 +20,7 @@ Batch = dict[str, Any]  # rows, with the numbers `per_target` and `per_row`
 
 def micro_batches(rows: Rows, size: int, rank: int = 0, shares: Sequence[float] = (1,)) -> list[Batch]:
     "The part of an update that falls to process `rank`, in pieces of at most `size` rows."
-    count, targets = len(rows["ids"]), np.count_nonzero(rows["targets"] >= 0)
+    count, targets = len(rows["ids"]), int(np.count_nonzero(rows["targets"] >= 0))
     edges = np.round(np.cumsum([0, *shares]) * count / sum(shares)).astype(int)
     pieces = math.ceil(np.diff(edges).max() / size)
     batches = []
