@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pyarrow
@@ -181,3 +182,11 @@ def test_a_process_that_stops_in_the_middle_of_a_stream_exits_cleanly(hub, tmp_p
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True, timeout=120
     )
+
+
+def test_data_dir_reads_one_folder_of_a_data_set(hub):
+    hub.publish("big/code", {f"{name}/train.jsonl": json_lines([f"Code in {name}."]) for name in ("c", "python")})
+    for name in ("c", "python"):
+        (source,) = open_sources({"path": "big/code", "data_dir": name}, DataOptions())
+        (again,) = open_sources(source.spec, DataOptions())
+        assert list(source.documents(Counter())) == list(again.documents(Counter())) == [f"Code in {name}."]

@@ -3,10 +3,13 @@
 import itertools
 import json
 import math
+import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ import torch
 import minitrain
 from minitrain import Callback, UserError
 from minitrain.checkpoints.folder import latest
+from minitrain.cli.commands import main
 from minitrain.training.torch_kernels import load_bitsandbytes
 
 backends = pytest.mark.parametrize("backend", ["torch", "mlx"])
@@ -261,12 +265,74 @@ def test_plan_describes_the_run(tiny, tmp_path):
         ({"batch_size": 10**12}, "tokens in one update"),
         ({"model": "gpt2", "experts": 4}, "experts has no effect"),
         ({"resume": True}, "no checkpoint"),
+        ({"betas": [0.9, None]}, "two numbers"),
+        ({"data": None, "tokenizer": None, "init_from": "runs/a"}, "name the text"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(tiny, tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         minitrain.train(**tiny | change, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("data", ["{}", "{}/*"])
+def test_a_run_is_not_written_among_its_own_text(tiny, tmp_path, data):
+    folder = shutil.copytree(tiny["data"], tmp_path / "books")
+    with pytest.raises(UserError, match="also where minitrain is to write"):
+        minitrain.train(**tiny | {"data": data.format(folder)}, out=folder)
+    minitrain.train(**tiny | {"data": data.format(folder)}, out=folder / "run", callbacks=[StopAt(2)])
+    assert minitrain.train(resume=True, out=folder / "run").finished
+
+
+def test_an_impossible_out_is_refused_before_the_text_is_read(tiny, books, capsys):
+    with pytest.raises(UserError, match="00.txt is a file"):
+        minitrain.train(**tiny, out=books / "00.txt" / "run")
+    assert not capsys.readouterr().err
+
+
+def test_resuming_says_what_to_do_about_moved_text_and_a_finished_run(tiny, tmp_path, capsys):
+    folder, out = shutil.copytree(tiny["data"], tmp_path / "books"), tmp_path / "run"
+    minitrain.train(**tiny | {"data": folder}, out=out)
+    moved = folder.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="books, which does not exist.*--data"):
+        minitrain.train(resume=True, out=out)
+    with pytest.raises(UserError, match="has no minutes.*--init-from"):
+        minitrain.train(moved, resume=True, out=out, minutes=1)
+    with pytest.raises(UserError, match="describes a new run"):
+        minitrain.plan(resume=True, out=out)
+    minitrain.train(moved, resume=True, out=out)
+    assert "This run is finished" in capsys.readouterr().err
+
+
+def test_slips_with_a_trained_run(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, text = minitrain.train(**tiny, out="run"), "The cat sees a red hat."
+    assert run.evaluate([text])["bytes"] == len(text) and run.evaluate(text + "\n")["bytes"] == len(text) + 1
+    assert run.export("a.gguf").read_bytes().startswith(b"GGUF") and minitrain.plot("run").axes[0].lines
+    for slip, message in [
+        (lambda: run.evaluate(None), "Name the text"),
+        (lambda: run.evaluate(["my old books"]), "does not exist"),
+        (lambda: run.generate({"role": "user", "content": "a"}), "list of messages"),
+        (lambda: run.generate(None), "A prompt is text"),
+        (lambda: run.export("hf", public=True), "without push"),
+        (lambda: minitrain.load("a.gguf"), "is a file"),
+        (lambda: minitrain.load("run/checkpoints"), "Found no config.json"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            slip()
+    capsys.readouterr()
+    assert main(["generate", "run", "--prompt", "€"]) == 2 and not capsys.readouterr().out
+    assert main(["plot", "run", "--out", "new/loss"]) == 0 and Path(capsys.readouterr().out.strip()).is_file()
+    Path("a.json").write_text(text)
+    assert main(["eval", "run", "--data", "a.json", "--format", "text"]) == 0
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    read, write = os.pipe()
+    os.close(read)
+    result = subprocess.run([sys.executable, "-m", "minitrain", "cache"], stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_a_missing_extra_names_its_install_command(tiny, tmp_path, monkeypatch):

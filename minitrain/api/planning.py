@@ -17,13 +17,14 @@ from .reusing import design_any
 from .timing import seconds_per_update
 from ..config.config import Config, gather
 from ..distributed.placement import in_ranks, join, must_launch
+from ..messages import UserError
 from ..models.model import parameter_count
 from ..models.saved import skeleton
 from ..optim.groups import state_bytes
 from ..training.curricula import batch_sizes
 
 # %% ../../nbs/845_plan.ipynb #9b6d3ba5
-def _report(experiment: Experiment, machine: Machine) -> dict[str, Any]:
+def _report(experiment: Experiment, machine: Machine, resident: int) -> dict[str, Any]:
     config, model = experiment.config, skeleton(machine.B, experiment.arch)
     assert config.steps and config.seq_len and config.batch_size
     setup = make_setup(config, model, machine)
@@ -41,7 +42,8 @@ def _report(experiment: Experiment, machine: Machine) -> dict[str, Any]:
         "micro_batch_size": size,
         "activation_checkpointing": recompute,
         "optimizer_bytes": state_bytes(model, setup.groups),
-        "memory_bytes": round(need.fixed + size * (need.checkpointed_row if recompute else need.row)),
+        "process_bytes": resident,
+        "memory_bytes": round(resident + need.fixed + size * (need.checkpointed_row if recompute else need.row)),
     }
 
 # %% ../../nbs/845_plan.ipynb #10d92ca1
@@ -49,11 +51,15 @@ def plan(data: Any = None, config: str | Path | None = None, **options: Any) -> 
     "What `train` would do with these options: the model, tokens, passes, memory on each device and training time."
     given = gather(config, {"data": data, **options})
     settings = settled(Config.of(**given))
+    if settings.resume or settings.resume_from:
+        raise UserError("plan describes a new run. Leave out resume and resume_from.")
     if must_launch(settings):
         return in_ranks(settings, lambda: plan(**given))
     sources, machine = open_data(settings), open_machine(settings)
     machine = replace(machine, world=join(settings))
+    on_host = machine.backend == "torch" and not machine.B.accelerated()  # there a run's peak is the whole process's
+    resident = machine.B.memory().active if on_host else 0
     experiment = design_any(settings, machine, sources)
-    report = _report(experiment, machine)
+    report = _report(experiment, machine, resident)
     updates = report["tokens"] / report["batch_size"] / report["seq_len"]
     return report | {"seconds": round(updates * seconds_per_update(experiment, machine, 1.5), 1)}

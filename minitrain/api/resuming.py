@@ -7,6 +7,7 @@ __all__ = ['HARDWARE', 'MAY_CHANGE', 'portable', 'resumed_options', 'find_checkp
            'machine_facts', 'resumed_experiment']
 
 # %% ../../nbs/825_resuming.ipynb #df7f8ec8
+import glob
 import json
 import re
 from dataclasses import fields, replace
@@ -51,7 +52,8 @@ def resumed_options(
     for name, value in values(Config.of(**given)).items():
         if name in given and name not in MAY_CHANGE and portable(value) not in (stored.get(name), asked.get(name)):
             was = asked.get(name, stored.get(name))
-            raise UserError(f"This run has {name} {was}, not {value}. To change it, start a new run with init_from.")
+            cause = f"This run has no {name}" if was is None else f"This run has {name} {was}, not {value}"
+            raise UserError(f"{cause}. To change it, start a new run: --init-from RUN --data PATH --out NEW.")
     hardware = {name: value for name, value in asked.items() if name in HARDWARE}
     now, before = values(Config.of(**given)), values(Config.of(**hardware))
     changed = {name for name in HARDWARE & given.keys() if portable(now[name]) != before[name]}
@@ -93,6 +95,11 @@ def without_destinations(stored: dict[str, Any], given: dict[str, Any], foreign:
     return {name: value for name, value in stored.items() if not name.startswith(dropped)}
 
 # %% ../../nbs/825_resuming.ipynb #44767beb
+def _missing(sources: list[dict[str, Any]]) -> list[Path]:
+    paths = [Path(path).expanduser() for source in sources for path in source["path"] if not glob.has_magic(path)]
+    return [path for path in paths if path.is_absolute() and not path.exists()]
+
+
 def resumed_config(checkpoint: Checkpoint, given: dict[str, Any]) -> Config:
     stored, facts = json.loads((checkpoint.folder / "config.json").read_bytes()), checkpoint.manifest
     folder = checkpoint.folder.resolve()
@@ -104,6 +111,8 @@ def resumed_config(checkpoint: Checkpoint, given: dict[str, Any]) -> Config:
     for name in ("data", "valid"):
         if isinstance(options[name], list) and any(source is None for source in options[name]):
             raise UserError(f"This run's {name} was a Python object. Pass it again to resume.")
+        if name not in given and (gone := _missing(options[name] or [])):
+            raise UserError(f"This run's {name} was at {gone[0]}, which does not exist. Name its place with --{name}.")
     return Config.of(**options)
 
 # %% ../../nbs/825_resuming.ipynb #d2d5e60d

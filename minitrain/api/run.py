@@ -7,7 +7,7 @@ __all__ = ['Loaded', 'Run', 'load', 'plot']
 
 # %% ../../nbs/830_run.ipynb #7027326c
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,7 @@ class Loaded:
 
     @cached_property
     def saved(self) -> SavedModel:
-        if not is_ours(self.path) and is_ours(self.path / "autoencoder"):
+        if not is_ours(self.path) and checkpoints(self.path / "autoencoder"):
             raise UserError(f"{self.path} is still in stage 1, and has only an autoencoder. Continue it with --resume.")
         return open_model(self.path)
 
@@ -87,10 +87,10 @@ class Loaded:
 class Run(Loaded):
     def generate(self, prompt: Any = "", **sampling: Any) -> Any:
         "The text that follows `prompt`, or a list for a list of prompts. A list of chat messages is one prompt."
-        options, several = (
-            Sampling.of(**sampling),
-            not isinstance(prompt, str) and not any(isinstance(p, dict) for p in prompt),
-        )
+        options = Sampling.of(**sampling)
+        if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | dict):
+            prompt = list(prompt)
+        several = isinstance(prompt, list) and not any(isinstance(item, dict) for item in prompt)
         texts = generation.generate(self.model, self.saved.tokenizer, prompt if several else [prompt], options)
         return texts if several else texts[0]
 
@@ -124,13 +124,16 @@ class Run(Loaded):
         "The loss against `step`, `tokens` or `seconds`."
         return plot([self.path], x)
 
-    def export(self, out: str | Path, format: str = "hf", push: str | None = None, public: bool = False) -> Path:
+    def export(self, out: str | Path, format: str | None = None, push: str | None = None, public: bool = False) -> Path:
         "Write a Hugging Face folder or a GGUF file. `push` names a Hub repository to upload the folder to."
         from minitrain.interop.gguf_export import write_gguf
         from minitrain.interop.hub_upload import push_folder
         from minitrain.interop.huggingface_export import write_huggingface
 
         path = Path(out).expanduser()
+        format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
+        if public and not push:
+            raise UserError("public has no effect without push.")
         if format not in ("hf", "gguf") or (push and format != "hf"):
             raise UserError(f"format must be {'hf to push' if push else 'hf or gguf'}, not {format!r}.")
         if format == "gguf":
@@ -152,8 +155,9 @@ def load(name: str | Path, backend: str = "auto", device: str = "auto", precisio
     return run
 
 
-def plot(runs: list[Any], x: str = "step") -> "Figure":
-    "The losses of several runs, or of their folders, in one figure."
+def plot(runs: list[Any] | Run | str | Path, x: str = "step") -> "Figure":
+    "The losses of one or more runs, or of their folders, in one figure."
+    runs = [runs] if isinstance(runs, Run | str | Path) else runs
     if x not in ("step", "tokens", "seconds"):
         raise UserError(f"x must be step, tokens or seconds, not {x!r}.")
     paths = [run.path if isinstance(run, Run) else Path(run).expanduser() for run in runs]

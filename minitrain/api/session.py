@@ -26,7 +26,7 @@ from ..checkpoints.hub import Push, upload
 from ..checkpoints.saving import Save, restore
 from ..config.config import Config, values
 from ..distributed.together import require_same
-from ..messages import say, short
+from ..messages import say, short, short_bytes
 from ..models.model import parameter_count
 from ..monitoring.metrics import Log, WatchExperts
 from ..monitoring.validation import Passes, Validate
@@ -40,13 +40,15 @@ def describe(experiment: Experiment, trainer: Trainer, machine: Machine) -> str:
     "What was chosen, in three lines."
     c, arch, engine, corpus = experiment.config, experiment.arch, trainer.engine, experiment.corpus
     tokens = trainer.steps * trainer.batch_size * (c.seq_len or 0)
-    passes = f", {tokens / corpus.tokens:.2g} passes" if corpus.tokens else ""
+    passes = f", {short(tokens / corpus.tokens)} passes" if corpus.tokens else ""
     processes = f" x {machine.world.size}" * (machine.world.size > 1) + f" with {c.strategy}" * (c.strategy != "ddp")
+    state = short_bytes(state_bytes(engine.model, engine.setup.groups))
+    depth = f"{arch.layers} layer{'s' * (arch.layers > 1)}"
     return (
         f"Model: {arch.model}, {short(parameter_count(engine.model))} parameters, "
-        f"{arch.layers} layers of width {arch.dim}, vocabulary {arch.vocab_size:,}, dropout {arch.dropout:g}\n"
+        f"{depth} of width {arch.dim}, vocabulary {arch.vocab_size:,}, dropout {arch.dropout:g}\n"
         f"Training: {trainer.steps:,} updates of {trainer.batch_size} x {c.seq_len} ({short(tokens)} tokens{passes}), "
-        f"{c.optimizer} at {c.lr:.2g}, its state {short(state_bytes(engine.model, engine.setup.groups))}B\n"
+        f"{c.optimizer} at {c.lr:.2g}, its state {state}\n"
         f"Hardware: {machine.backend} on {machine.device}{processes}, {engine.setup.precision}, "
         f"{trainer.micro_batch_size} rows at a time{', recomputing' * engine.model.activation_checkpointing}"
     )
@@ -146,6 +148,10 @@ def run_experiment(
         if checkpoint:
             restore(trainer, checkpoint)
             say(f"Resuming at step {trainer.step:,} from {checkpoint.folder}")
+            if checkpoint.manifest["finished"]:
+                say(
+                    "This run is finished. To train it further, start a new one: --init-from RUN --data PATH --out NEW."
+                )
         if world.rank == 0:
             set_aside_after(out, trainer.step)
         trainer.fit()

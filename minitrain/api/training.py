@@ -6,6 +6,7 @@
 __all__ = ['train']
 
 # %% ../../nbs/840_train.ipynb #5dcf4158
+import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -39,6 +40,12 @@ def _written(out: Path) -> list[dict[int, Path]]:
     return [checkpoints(out), checkpoints(out / FIRST_STAGE)]
 
 
+def _check_writable(out: Path) -> None:
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot write to {out}: {nearest} is {'read-only' if nearest.is_dir() else 'a file'}.")
+
+
 def _begin(given: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
     "The checked configuration with its folder, and the checkpoint to go on from."
     config, checkpoint = Config.of(**given), None
@@ -47,10 +54,13 @@ def _begin(given: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
         config = resumed_config(checkpoint, given)
         check_possible(config)
     else:
+        if config.init_from and config.data is None:
+            raise UserError("With init_from, name the text to train on with --data.")
         config, out = settled(config), Path(config.out).expanduser() if config.out else None
         check_vacant(out := out or _default_out(config))
         check_vacant(out / FIRST_STAGE)
-    return replace(config, out=str(out or _default_out(config))), checkpoint
+    _check_writable(out := out or _default_out(config))
+    return replace(config, out=str(out)), checkpoint
 
 
 def _asked(given: dict[str, Any], config: Config, checkpoint: Checkpoint | None) -> dict[str, Any]:

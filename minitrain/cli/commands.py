@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import minitrain
@@ -24,7 +25,7 @@ from ..messages import UserError, require, say
 
 # %% ../../nbs/860_cli.ipynb #1da25634
 _DEVICE = ("backend", "device", "precision")
-_READING = ("text_field", "encoding", "seq_len", "packing", "limit", "train_on_prompts", "cache_dir")
+_READING = ("text_field", "format", "encoding", "seq_len", "packing", "limit", "train_on_prompts", "cache_dir")
 
 
 def _loaded(given: dict[str, Any]) -> Any:
@@ -70,11 +71,13 @@ def tokenize(out: str | None, **given: Any) -> None:
 
 def plot(runs: list[str], x: str, out: str) -> None:
     "Draw the losses of one or more runs."
+    figure, path = minitrain.plot(runs, x), Path(out if Path(out).suffix else f"{out}.png").expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        minitrain.plot(runs, x).savefig(out)
+        figure.savefig(path)
     except ValueError as error:  # a kind of image that matplotlib does not know
         raise UserError(str(error)) from None
-    print(out)
+    print(path)
 
 
 def cache(clear: bool, cache_dir: str | None = None) -> None:
@@ -106,7 +109,7 @@ def _add_model_commands(commands: Any) -> None:
     add_options(parser, HardwareOptions, _DEVICE)
 
     parser = _command(commands, export, on_run=True)
-    parser.add_argument("--format", default="hf", metavar="hf|gguf", help="Default: hf")
+    parser.add_argument("--format", metavar="hf|gguf", help="Default: gguf if `out` ends in .gguf, else hf")
     parser.add_argument("--out", required=True, metavar="PATH", help="The folder or file to write")
     parser.add_argument("--push", metavar="REPO", help="Upload the folder to this Hub repository")
     parser.add_argument("--public", action="store_true", help="Make a new repository public")
@@ -144,7 +147,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         given = vars(make_parser().parse_args(arguments))
-        return given.pop("action")(**given) or 0
+        status = given.pop("action")(**given)
+        sys.stdout.flush()
+        return status or 0
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, OSError) as error:
         print(f"minitrain: {error}", file=sys.stderr)
         return 2

@@ -31,7 +31,7 @@ class Config(CalmOptions, RunOptions, HardwareOptions, UpdateOptions, LengthOpti
         super().__post_init__()
         if len(lengths := [name for name in LENGTHS if getattr(self, name)]) > 1:
             raise UserError(f"Give the length once, not as {' and '.join(lengths)}.")
-        if self.betas is not None and len(self.betas) != 2:
+        if self.betas is not None and (len(self.betas) != 2 or None in self.betas):
             raise UserError(f"betas must be two numbers, not {self.betas}.")
 
 
@@ -58,7 +58,11 @@ def read_options(file: str | Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {file}: {error}") from None
     if not isinstance(found, dict):
         raise UserError(f"{file} must hold option names with their values.")
-    return {str(name).replace("-", "_"): value for name, value in found.items()}
+    options = {str(name).replace("-", "_"): value for name, value in found.items()}
+    for name in sorted(options.keys() - {"data", "valid", "rope_scaling"}):
+        if isinstance(options[name], dict):
+            raise UserError(f"{file} has a section {name!r}. Options are not grouped: put them at the top level.")
+    return options
 
 # %% ../../nbs/070_config.ipynb #bd44d2d9
 def gather(file: str | Path | None, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from .shards import Shard, write_shard
 from .sources import Source, open_sources, open_validation
 from .stream import Stream
 from .tokenizer import Tokenizer, byte_tokenizer, char_tokenizer, learn_bpe
-from ..messages import UserError, say, short
+from ..messages import UserError, say, short, short_bytes
 
 # %% ../../nbs/170_corpus.ipynb #338b975e
 DEFAULT_VOCABULARY = 8192
@@ -104,7 +104,7 @@ def _tokenized(portion: Portion, documents: Iterable[Document], tokenizer: Token
 def _report(source: Source, shard: Shard, verb: str) -> None:
     survey = source.survey
     files = f" in {source.files:,} files" if source.files > 1 else ""
-    amount = f"{len(survey.lengths):,} document{'s' * (len(survey.lengths) != 1)}{files}, {short(survey.bytes)} bytes"
+    amount = f"{len(survey.lengths):,} document{'s' * (len(survey.lengths) != 1)}{files}, {short_bytes(survey.bytes)}"
     skips = [f"{count:,} {reason}" for reason, count in (source.skipped + Counter(survey.skipped)).items()]
     skipped = f"; skipped {', '.join(skips)}" if skips else ""
     say(f"{source.name}: {'a stream, first ' * bool(source.rest)}{amount}; {short(len(shard))} tokens {verb}{skipped}")
@@ -228,6 +228,8 @@ def prepare(sources: list[Source], tokenizer: Tokenizer, options: DataOptions) -
 
 def prepare_evaluation(data: Any, tokenizer: Tokenizer, options: DataOptions) -> dict[str, HeldOut]:
     "All of `data`, to measure a model on."
+    if data is None:
+        raise UserError("Name the text to evaluate on.")
     sources = open_validation(data, replace(options, streaming=False))
     _, texts = _tokenize_all([], [*map(whole, sources)], tokenizer, options)
     for source in sources:

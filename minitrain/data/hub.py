@@ -128,11 +128,12 @@ def _may_pass(error: Exception) -> bool:
 
 # %% ../../nbs/127_hub.ipynb #03f22fac
 def open_hub(
-    repository: str, config: str | None, split: str | None, revision: str | None, selection: Selection
+    name: HubName, selection: Selection, revision: str | None = None, data_dir: str | None = None
 ) -> tuple[Remote, str]:
-    "A data set on the Hub, and the commit that it is read from."
+    "A data set on the Hub, or its folder `data_dir`, and the commit that it is read from."
     from huggingface_hub import HfApi, constants
 
+    repository, config, split = name
     if not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
         try:
             revision = HfApi().dataset_info(repository, revision=revision, timeout=20).sha
@@ -144,7 +145,7 @@ def open_hub(
     def load() -> Any:
         from datasets import load_dataset
 
-        return load_dataset(repository, config, split=split or "train", revision=revision, streaming=True)
+        return load_dataset(repository, config, data_dir, split=split or "train", revision=revision, streaming=True)
 
-    identity = [constants.ENDPOINT, repository, config, split, revision]
+    identity = [constants.ENDPOINT, *name, revision, data_dir]
     return Remote(repository, load, selection, identity), str(revision)

@@ -46,6 +46,7 @@ class SourceOptions(Options):
     config: str | None = option(None, "Configuration of a Hub data set")
     split: str | None = option(None, "Split of a Hub data set. Default: `train`")
     revision: str | None = option(None, "Commit of a Hub data set. Default: the latest")
+    data_dir: str | None = option(None, "Read only this folder of a Hub data set")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,7 +117,10 @@ def _from_files(name: str, settings: SourceOptions, cache: Path, excluded: list[
     skipped: Counter[str] = Counter()
     for given, path in zip(settings.path or [], paths):
         if not given or not (os.path.exists(path) or glob.has_magic(given)):
-            raise UserError(f"{given!r} does not exist.")
+            hint = ' If that is the text itself, give it as {"data": [text]}.' * (given.count(" ") > 2)
+            raise UserError(f"{given[:200]!r} does not exist.{hint}")
+        if Path(path.rstrip("*/")).resolve() in excluded:
+            raise UserError(f"{given} is also where minitrain is to write. Choose another folder for that.")
         found, left_out = find_files(path, settings.encoding, excluded)
         if not found:
             raise UserError(f"There are no text files in {given}{' that are data' * bool(left_out)}.")
@@ -188,13 +192,13 @@ def _open(name: str, settings: SourceOptions, options: DataOptions, exclude: Pat
     if settings.path == [DEMO]:
         return _from_object(name, settings, cache, _demo_texts())
     if settings.path and len(settings.path) == 1 and (hub := hub_name(settings.path[0])):
-        config, split = settings.config or hub.config, settings.split or hub.split
-        remote, revision = open_hub(hub.repository, config, split, settings.revision, settings.selection)
-        pinned = replace(settings, path=[f"hf:{hub.repository}"], config=config, split=split, revision=revision)
+        hub = hub._replace(config=settings.config or hub.config, split=settings.split or hub.split)
+        remote, revision = open_hub(hub, settings.selection, settings.revision, settings.data_dir)
+        pinned = replace(settings, path=[f"hf:{hub.repository}"], config=hub.config, split=hub.split, revision=revision)
         return _from_remote(name, pinned, cache, remote, options)
     if settings.path:
-        if settings.config or settings.split or settings.revision:
-            raise UserError(f"{name} is not a Hub data set, so it has no `config`, `split` or `revision`.")
+        if settings.config or settings.split or settings.revision or settings.data_dir:
+            raise UserError(f"{name} is not a Hub data set, so it has no `config`, `split`, `revision` or `data_dir`.")
         excluded = [cache, *filter(is_entry, cache.glob("*")), *([exclude] if exclude else [])]
         return _from_files(name, settings, cache, [Path(path).resolve() for path in excluded])
     return _from_python(name, settings, options)
@@ -209,14 +213,18 @@ def _is_source(item: Any, among: int) -> bool:
         return _is_table(item) if isinstance(item, Mapping) and not hasattr(item, "column_names") else item is not None
     if "\n" in item or len(item) > 1000:
         return False
+    if among == 1:
+        return os.path.exists(item) or not re.search(r"( [^ /]+){2}[.!?]\s*$", item)
     bare_word = among <= 8 and " " not in item
-    return among == 1 or bare_word or os.path.exists(item) or bool(re.search(r"^\S*/\S*$|(\.[A-Za-z]\w*|/)$", item))
+    return bare_word or os.path.exists(item) or bool(re.search(r"^\S*/\S*$|(\.[A-Za-z]\w*|/)$", item))
 
 
 def _tables(data: Any) -> list[dict[str, Any]]:
     "One table of settings for each source in `data`."
     if data is None:
         return [{"path": DEMO}]
+    if isinstance(data, str) and "\n" in data:
+        data = [data]
     votes = [_is_source(item, len(data)) for item in data[:100]] if isinstance(data, list | tuple) else []
     items = data if votes and 2 * sum(votes) >= len(votes) else [data]
     return [

@@ -65,7 +65,8 @@ def _encode(inner: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.En
         unknown = next((char for text in texts for char in text if inner.token_to_id(char) is None), None)
         if unknown is None or "vocabulary" not in str(error):
             raise UserError(f"Cannot tokenize the text: {error}") from None
-        raise UserError(f"The tokenizer has no token for {unknown!r} (U+{ord(unknown):04X}).") from None
+        remedy = "Take it out of the text, or train with tokenizer bpe or bytes, which spell anything"
+        raise UserError(f"The tokenizer has no token for {unknown!r} (U+{ord(unknown):04X}). {remedy}.") from None
 
 
 def _lead(inner: tokenizers.Tokenizer) -> tuple[str, int]:

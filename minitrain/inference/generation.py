@@ -9,7 +9,7 @@ __all__ = ['Prompt', 'BATCH', 'opening_ids', 'encode_prompt', 'whole_characters'
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,8 +101,7 @@ def stream(model: Any, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling)
     "The continuation of `prompt`, in pieces as they are made."
     request = _request(tokenizer, prompt, sampling.chat)
     pieces = _text(tokenizer, _until_done(model, tokenizer, [request], sampling), 0, request)
-    while burst := _burst(model, pieces):
-        yield from burst
+    return chain.from_iterable(iter(lambda: _burst(model, pieces), []))  # not a generator, so a bad prompt fails here
 
 
 def _burst(model: Any, pieces: Iterator[str], seconds: float = 0.05) -> list[str]:

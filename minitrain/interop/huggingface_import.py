@@ -27,6 +27,8 @@ def _fetch(name: str, file: str) -> Path | None:
     "`file` of the folder or Hub repository `name`, if it has one."
     if (folder := Path(name).expanduser()).is_dir():
         return folder / file if (folder / file).is_file() else None
+    if folder.is_file():
+        raise UserError(f"{name} is a file. Name the folder of a run, a checkpoint or a Hugging Face model.")
     from huggingface_hub import errors, hf_hub_download
 
     try:
