@@ -8,6 +8,7 @@ __all__ = ['LADDER', 'TOKENS_PER_WEIGHT', 'block_weights', 'shape_for', 'vocab_s
 
 # %% ../../nbs/800_defaults.ipynb #c343b090
 import math
+from itertools import count
 
 from ..config.config import Config
 from ..optim.groups import default_lr
@@ -37,7 +38,7 @@ def shape_for(config: Config, tokens: float, corpus_tokens: float | None) -> tup
 
 # %% ../../nbs/800_defaults.ipynb #5adaa6da
 def vocab_size_for(dim: int, text_bytes: float | None) -> int:
-    return _power_of_two(min(40 * dim, (text_bytes or math.inf) / 256), 512, 32768)
+    return _power_of_two(min(max(480 * dim**0.5, 40 * dim), (text_bytes or math.inf) / 800), 512, 32768)
 
 
 def seq_len_for(dim: int, corpus_tokens: float | None) -> int:
@@ -73,7 +74,7 @@ def regularized(config: Config, tokens: float, passes: float, vocab_size: int) -
         rows = _power_of_two(tokens / 8, 1024, max(16 * vocab_size, 32768))
         config = config.but(hash_rows=rows if passes < 2 else 0)
     pressure = passes * block_weights(config.layers or 1, config.dim or 1) / (tokens / passes) if passes > 4 else 0
-    return config.filled(dropout=round(min(0.3, 0.04 * math.log2(pressure / 2)), 2) if pressure > 4 else 0.0)
+    return config.filled(dropout=round(min(0.3, 0.017 * math.log2(pressure / 2)), 2) if pressure > 4 else 0.0)
 
 # %% ../../nbs/800_defaults.ipynb #0453594d
 def weight_decay_for(optimizer: str, dim: int, steps: int, passes: float) -> float:
@@ -81,16 +82,20 @@ def weight_decay_for(optimizer: str, dim: int, steps: int, passes: float) -> flo
     return float(f"{min(1 / (default_lr(optimizer, dim) * span), 3 if optimizer == 'lion' else 0.6):.2g}")
 
 
+def _round_interval(least: float) -> int:
+    return next(step * 10**power for power in count() for step in (1, 2, 5) if step * 10**power >= least)
+
+
 def with_rates(config: Config, passes: float, update_tokens: int) -> Config:
     "`config`, whose size and steps are set, with the rest of the update and the intervals filled in."
     assert config.dim and config.steps and config.optimizer
     steps, pretrained = config.steps, config.init_from is not None
-    eval_every = config.eval_every or max(50, math.ceil(steps / 100) * 10)
+    eval_every = config.eval_every or _round_interval(max(50, steps / 12))
     chosen = {
         "lr": default_lr(config.optimizer, config.dim, pretrained),
         "weight_decay": 0.0 if pretrained else weight_decay_for(config.optimizer, config.dim, steps, passes),
         "warmup": min(2000, math.ceil(steps * (0.01 if config.optimizer == "muon" and not pretrained else 0.05))),
-        "log_every": max(1, _power_of_two(steps / 200, 1, 2**20) // 5 * 5),
+        "log_every": _round_interval(steps / 200),
         "eval_every": eval_every,
         "eval_tokens": min(2**20, max(4096, eval_every * update_tokens // 12)),
     }

@@ -73,7 +73,10 @@ def generate(folder: Path, tokens: int) -> Speed:
 def hardware(backend: Any) -> tuple[str, bool]:
     "A line about the device, and whether it is a GPU."
     machine = open_machine(Config(backend=backend))
-    return f"{backend} on {machine.device}: at most {short(matmul_flops(machine.B))} FLOP/s", machine.B.accelerated()
+    return (
+        f"{backend} on {machine.device}: at most {matmul_flops(machine.B) / 1e9:,.0f} GFLOP/s",
+        machine.B.accelerated(),
+    )
 
 
 def _shown(speed: Speed) -> str:
