@@ -35,11 +35,11 @@ def race(recipe: str, options: dict[str, Any], scratch: Path) -> None:
     table.row("mean", f"{loss:.3f}", training, whole)
 
 # %% ../../nbs/880_benchmark.ipynb #38d244f0
-def _sections(data: list[str] | None, compiled: bool, scratch: Path) -> dict[str, Callable[[], None]]:
+def _sections(data: list[str] | None, which: str, scratch: Path) -> dict[str, Callable[[], None]]:
     def beside_peer(backend: str) -> None:
         line, gpu = fresh(peers.hardware, backend, backend=backend)
         print(f"\n{line}")
-        peers.throughput(backend, gpu, scratch, compiled)
+        peers.throughput(backend, gpu, scratch, which)
 
     backends = [name for name in ("torch", "mlx") if find_spec(name)]
     return {
@@ -57,19 +57,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--only", nargs="+", metavar="SECTION", help="startup text training lifecycle overheads torch mlx"
     )
-    parser.add_argument(
-        "--no-compiled-peers", action="store_true", help="Leave out the peers that take minutes to compile"
-    )
+    parser.add_argument("--peers", choices=["all", "plain", "none"], default="all", help="plain skips compiled ones")
     parser.add_argument("--race", metavar="RECIPE", help="In place of all that, train this recipe from three seeds")
     for name in ("valid", "tokenizer", "model", "minutes"):
         parser.add_argument(f"--{name}", help="For the race")
     given = vars(parser.parse_args(arguments))
-    only, plain, recipe = given.pop("only"), given.pop("no_compiled_peers"), given.pop("race")
+    only, which, recipe = given.pop("only"), given.pop("peers"), given.pop("race")
     with TemporaryDirectory() as folder:
         os.environ["MINITRAIN_CACHE"] = str(Path(folder, "cache"))
         if recipe:
             return race(recipe, given, Path(folder))
-        sections = _sections(given["data"], not plain, Path(folder))
+        sections = _sections(given["data"], which, Path(folder))
         if unknown := set(only or ()) - sections.keys():
             raise UserError(f"There is no section {unknown.pop()!r}, only {', '.join(sections)}.")
         for name in only or sections:

@@ -18,6 +18,7 @@ from typing import Any
 
 import minitrain
 from .tools import Table, command, fresh, seconds
+from ..checkpoints.folder import latest
 from ..config.data import DataOptions
 from ..data.corpus import make_tokenizer, prepare
 from ..data.documents import blocks_of, pieces
@@ -65,30 +66,41 @@ def text(data: list[str] | None, scratch: Path) -> None:
 
 # %% ../../nbs/878_benchmark_features.ipynb #f7ff699b
 _SMALL = {"layers": 2, "dim": 128, "seq_len": 128, "batch_size": 16, "vocab_size": 2048, "sample_tokens": 0}
-_VARIANTS = [{"model": model} for model in ("llama", "gpt2", "mixtral", "sprint")]
-_VARIANTS += [{"optimizer": name} for name in ("adamw", "adamw8bit", "lion", "galore")]
+_RANK = 32
+_VARIANTS: dict[str, dict[str, Any]] = {
+    **{model: {"model": model} for model in ("llama", "gpt2", "mixtral", "sprint")},
+    "calm": {"model": "calm", "autoencoder_steps": 5},
+    **{optimizer: {"optimizer": optimizer} for optimizer in ("adamw", "adamw8bit", "lion")},
+    "galore": {"optimizer": "galore", "galore_rank": _RANK},
+}
 
 
-def _train_variants(data: Any, backend: str, steps: int, scratch: Path) -> list[list[Any]]:
-    rows = []
-    for variant in _VARIANTS:
-        label, rank = next(iter(variant.values())), {"galore_rank": 32} if "galore" in variant.values() else {}
-        options = _SMALL | variant | rank | {"steps": steps, "backend": backend, "valid_fraction": 0.002}
-        last = minitrain.train(data, out=scratch / f"{backend}-{label}", **options).metrics[-1]
-        stored = scratch.glob(f"{backend}-{label}/checkpoints/step-{steps:06}/optimizer-*")
-        state = sum(path.stat().st_size for path in stored)
-        rows.append([backend, label, short(last["tokens"] / last["seconds"]), last["valid_loss"], short(state)])
-    return rows
-
-
-def training(data: list[str] | None, backends: list[str], scratch: Path) -> None:
-    "Each model with Muon, and LLaMA with each optimizer."
-    table = Table("Models and optimizers, 2 x 128", "Backend", "Variant", "Tokens a second", "Loss", "Bytes of state")
-    for backend in backends:
-        for row in fresh(_train_variants, data, backend, 30, scratch, backend=backend):
-            table.row(*row)
+def _train_variants(data: Any, backend: str, scratch: Path) -> dict[str, tuple[float, int]]:
+    "Tokens a second, and the bytes of optimizer state that a checkpoint holds."
+    found = {}
+    for label, variant in _VARIANTS.items():
+        options = _SMALL | variant | {"steps": 12, "backend": backend, "valid_fraction": 0.002}
+        run = minitrain.train(data, out=scratch / f"{backend}-{label}", **options)
+        stored, last = latest(run.path), run.metrics[-1]
+        state = sum(stored.read(name).nbytes for name in stored.files if "/" in name)
+        found[label] = last["tokens"] / last["seconds"], state
+    return found
 
 # %% ../../nbs/878_benchmark_features.ipynb #7f76ab32
+def training(data: list[str] | None, backends: list[str], scratch: Path) -> None:
+    "Each model with Muon, and LLaMA with each other optimizer."
+    table = Table("Models and optimizers, 2 x 128: tokens a second", "Variant", *backends, "Bytes of state")
+    results = [fresh(_train_variants, data, backend, scratch, backend=backend) for backend in backends]
+    state = {label: size for label, (_, size) in results[0].items()}
+    for label, size in state.items():
+        table.row(label, *(short(result[label][0]) for result in results), f"{size:,}")
+    shapes = minitrain.load(scratch / f"{backends[0]}-galore").saved.shapes
+    matrices = [sorted(shape) for name, shape in shapes.items() if name.endswith("proj.weight")]
+    formula = sum(8 * m * n - 4 * _RANK * (m + 2 * n) for m, n in matrices)
+    print(f"\n8-bit state is {state['adamw8bit'] / state['adamw']:.1%} of AdamW's.", end=" ")
+    print(f"GaLore at rank {_RANK} saves {state['adamw'] - state['galore']:,} bytes; its formula gives {formula:,}.")
+
+# %% ../../nbs/878_benchmark_features.ipynb #29ab2ac0
 class _StopAt(minitrain.Callback):  # type: ignore[name-defined]
     def after_update(self, trainer: Any) -> None:
         trainer.stop = trainer.step == trainer.steps - 1
@@ -134,7 +146,7 @@ def lifecycle(data: list[str] | None, scratch: Path) -> None:
         for name, (call, arguments) in _actions(run, sample, scratch).items():
             table.row(size, name, seconds(call), seconds(partial(command, *arguments)))
 
-# %% ../../nbs/878_benchmark_features.ipynb #a7c939e5
+# %% ../../nbs/878_benchmark_features.ipynb #7ddf4fa4
 def overheads(data: list[str] | None, scratch: Path) -> None:
     table = Table("Overheads", "Size", "Data and logging, of an update", "Pause for a checkpoint, s", "Of ten minutes")
     for size, steps in (("tiny", 600), ("small", 4)):

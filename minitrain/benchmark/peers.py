@@ -83,25 +83,25 @@ def _shown(speed: Speed) -> str:
     return f"{short(speed.tokens_per_second)} ({speed.peak_bytes / 2**30:.2f})"
 
 
-def throughput(backend: str, gpu: bool, scratch: Path, compiled: bool) -> None:
-    "Training beside `transformers` or mlx-lm, and on torch generation too."
+def _ratio(ours: Speed, theirs: list[Speed]) -> float | str:
+    return ours.tokens_per_second / max(theirs).tokens_per_second if theirs else ""
+
+# %% ../../nbs/876_benchmark_peers.ipynb #15278c17
+def throughput(backend: str, gpu: bool, scratch: Path, peers: str = "all") -> None:
+    "Training beside `transformers` or mlx-lm, and on torch generation too. `peers` is `all`, `plain` or `none`."
     name, cases = ("mlx-lm", ON_MLX) if backend == "mlx" else ("transformers", ON_GPU if gpu else ON_CPU)
-    modes = {name: False} | ({f"{name}, compiled": True} if compiled else {})
-    title = f"Training on {backend}: tokens a second (peak GiB)"
-    table = Table(title, "Model", "Precision", "minitrain", *modes, "Ratio to the best", "Of the ceiling")
-    folders: dict[str, Path] = {}
-    for label, case in cases.items():
-        folder = folders[label] = scratch / f"{backend}-{len(folders)}"
-        ours, share, config = fresh(train_case, case, backend, folder, backend=backend)
+    modes = {"all": {name: False, f"{name}, compiled": True}, "plain": {name: False}, "none": {}}[peers]
+    columns = "Model", "Precision", "minitrain", *modes, "Ratio to the best", "Of the ceiling"
+    table = Table(f"Training on {backend}: tokens a second (peak GiB)", *columns)
+    folders = {label: scratch / f"{backend}-{number}" for number, label in enumerate(cases)}
+    for label, folder in folders.items():
+        ours, share, config = fresh(train_case, cases[label], backend, folder, backend=backend)
         call = f"{backend}_peers:training", folder / "exported", config
-        theirs = [fresh(peer, *call, mode, backend=backend) for mode in modes.values()]
-        ratio = ours.tokens_per_second / max(theirs).tokens_per_second
-        table.row(label, config["precision"], _shown(ours), *map(_shown, theirs), ratio, f"{share:.0%}")
+        theirs = [fresh(peer, *call, compiled, backend=backend) for compiled in modes.values()]
+        table.row(label, config["precision"], *map(_shown, [ours, *theirs]), _ratio(ours, theirs), f"{share:.0%}")
     if backend == "torch":
-        table = Table("Generation, one prompt: tokens a second", "Model", "minitrain", name, "Ratio")
-        for label in (label for label in cases if "," not in label):
-            both = (
-                fresh(generate, folders[label] / "run", 100),
-                fresh(peer, "torch_peers:generation", folders[label] / "exported", 100),
-            )
-            table.row(label, *(short(speed[0]) for speed in both), both[0][0] / both[1][0])
+        table = Table("Generation, one prompt: tokens a second", "Model", "minitrain", *list(modes)[:1], "Ratio")
+        for label in (label for label in cases if "precision" not in cases[label]):
+            ours = fresh(generate, folders[label] / "run", 100)
+            theirs = [fresh(peer, "torch_peers:generation", folders[label] / "exported", 100)] if modes else []
+            table.row(label, *(short(speed.tokens_per_second) for speed in [ours, *theirs]), _ratio(ours, theirs))
