@@ -7,7 +7,9 @@ from engines import VOCAB, assert_close, engine_for, everything, gradient, rando
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import minitrain
 from minitrain.training.batches import micro_batches
+from minitrain.training.trainer import Trainer
 
 backends = pytest.mark.parametrize("backend", ["torch", "mlx"])
 models = pytest.mark.parametrize("model", ["llama", "gpt2", "mixtral", "sprint"])
@@ -70,20 +72,26 @@ def test_a_token_never_changes_earlier_logits(backend, model):
 
 
 @backends
-def test_an_update_without_targets_leaves_the_weights_finite(backend):
+def test_an_update_without_targets_has_no_loss_and_leaves_the_weights_finite(backend):
     engine, rows = engine_for(backend, optimizer="muon"), random_rows()
-    engine.update(micro_batches(rows | {"targets": np.full_like(rows["targets"], -1)}, 6))
+    trainer = Trainer(engine, stream=None, steps=1, batch_size=6, micro_batch_size=6)
+    assert np.isnan(trainer.update(rows | {"targets": np.full_like(rows["targets"], -1)})["loss"].item())
     assert all(np.isfinite(array).all() for array in everything(engine).values())
+
+
+def test_logging_does_not_decide_when_a_noisy_batch_grows(tiny, tmp_path):
+    options = tiny | {"steps": 30, "layers": 1, "final_batch_size": 16, "batch_growth": "noise"}
+    often, seldom = (minitrain.train(**options | {"log_every": n}, out=tmp_path / str(n)).metrics[-1] for n in (1, 10))
+    assert often["batch_size"] == 16
+    assert (seldom["tokens"], seldom["loss"]) == (often["tokens"], often["loss"])
 
 
 @backends
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "adamw8bit", "lion", "galore"])
 @pytest.mark.parametrize("on_device", [False, True])
 def test_an_overflow_changes_only_the_scale(backend, optimizer, on_device):
-    engine, batches = (
-        engine_for(backend, optimizer=optimizer, precision="fp16", dim=64),
-        micro_batches(random_rows(), 3),
-    )
+    engine = engine_for(backend, optimizer=optimizer, precision="fp16", dim=64)
+    batches = micro_batches(random_rows(), 3)
     engine.traced = on_device and all(group.rule.traceable for group in engine.setup.groups.values())  # as on a GPU
     engine.set_counters({"scale": 1024})
     for _ in range(2):
@@ -154,9 +162,8 @@ def test_a_compiled_update_is_the_plain_one(backend):
 
 def test_fp8_products_stay_near_bf16():
     low, plain = engine_for("torch", precision="fp8", dim=64), engine_for("torch", precision="bf16", dim=64)
-    assert (
-        low.weights.keys() == plain.weights.keys() and low.weights["layers.0.mlp.up_proj.weight"].dtype == torch.float32
-    )
+    assert low.weights.keys() == plain.weights.keys()
+    assert low.weights["layers.0.mlp.up_proj.weight"].dtype == torch.float32
     assert 0 < abs(run(low) - run(plain)) < 0.05
 
 

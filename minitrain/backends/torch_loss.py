@@ -63,6 +63,7 @@ class HeadLoss(torch.autograd.Function):
             if training:
                 torch.mm(gradient, low, out=d_rows)
                 d_weight += torch.mm(gradient.T, rows, **wide)
+            del gradient  # or it would still be there beside the next chunk's logits
         ctx.save_for_backward(d_hidden, d_weight)
         return total
 

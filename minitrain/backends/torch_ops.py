@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['xp', 'Module', 'use_device', 'device', 'accelerated', 'memory', 'free_memory', 'reset_peak', 'precisions', 'wait',
-           'seed', 'array', 'numpy', 'constant', 'head_loss', 'parameter', 'layer_list', 'weights', 'load', 'inference',
-           'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split', 'write',
-           'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'multiply_add',
-           'rms_norm', 'layer_norm', 'rotation', 'rope', 'attention', 'permute', 'expert_matmul']
+           'seed', 'array', 'numpy', 'constant', 'out_of_memory', 'head_loss', 'parameter', 'layer_list', 'weights',
+           'load', 'inference', 'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices',
+           'split', 'write', 'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear',
+           'multiply_add', 'rms_norm', 'layer_norm', 'rotation', 'rope', 'attention', 'permute', 'expert_matmul']
 
 # %% ../../nbs/240_torch_ops.ipynb #adfb2998
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ use_device, device, accelerated = torch_device.use_device, torch_device.device, 
 memory, free_memory, reset_peak = torch_device.memory, torch_device.free_memory, torch_device.reset_peak
 precisions, wait, seed = torch_device.precisions, torch_device.wait, torch_device.seed
 array, numpy, constant = torch_device.array, torch_device.numpy, torch_device.constant
-head_loss = torch_loss.head_loss
+out_of_memory, head_loss = torch_device.out_of_memory, torch_loss.head_loss
 
 # %% ../../nbs/240_torch_ops.ipynb #fa23d155
 def parameter(*shape: int) -> Tensor:
@@ -174,6 +174,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
         return attention(q.to(mask.dtype), k.to(mask.dtype), v.to(mask.dtype), mask).to(q.dtype)
     if mask is None and q.requires_grad and 1 < q.shape[-2] <= 512 and _eager_on_cpu(q):
         return torch_cpu.causal_attention(q, k, v)
+    # With shared keys and a mask, or on a T4, or in fp32, CUDA would fall back on a kernel that keeps every score.
+    if (
+        not q.is_cpu
+        and q.shape[-2] > 1
+        and q.shape[1] != k.shape[1]
+        and (mask is not None or q.dtype != torch.bfloat16)
+    ):
+        k, v = (shared.repeat_interleave(q.shape[1] // k.shape[1], 1) for shared in (k, v))
     causal, grouped = mask is None and q.shape[-2] > 1, q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 

@@ -21,6 +21,8 @@ from ..models.model import Model, Role, Terms
 
 # %% ../../nbs/752_autoencoder.ipynb #76eaba48
 class Residual(Layer):
+    dropout = 0.0  # so recomputing it needs no random state
+
     def __init__(self, B: Backend, arch: Architecture):
         super().__init__()
         self.norm, self.mlp = Norm(B, arch), MLP(B, replace(arch, ffn_dim=arch.dim))

@@ -66,10 +66,8 @@ def sample_chunks(model: Any, prompts: list[list[int]], sampling: Sampling) -> I
     "The next chunk of every prompt, (rows, K), until there are `max_tokens`. Call it under `B.inference`."
     size, context, left = model.unit, model.arch.context, -(-sampling.max_tokens // model.unit)
     rng = np.random.default_rng(sampling.seed if sampling.temperature else 0)  # temperature 0 repeats itself
-    rows, shape = (
-        [prompt[-context:] for prompt in prompts],
-        (len(prompts), candidates_for(sampling), model.noise_dim + 1),
-    )
+    rows = [prompt[-context:] for prompt in prompts]
+    shape = len(prompts), candidates_for(sampling), model.noise_dim + 1
     while left:
         count, chosen = min(left, (context - max(map(len, rows))) // size + 1), []
         steps: Any = ChunkSteps(model, rows, count, sampling)

@@ -45,13 +45,11 @@ class Salience(Layer):
     def scores(self, x: Array, recent: Array, cache: Cache | None) -> Array:
         "S without its decay, (rows, chunks)."
         B, xp, o, direction = self.B, self.B.xp, self.options, unit_length(self.B, x)
-        novelty, continuity, fatigue = impressions(
-            B, direction @ self.remembered("directions", direction, cache), recent
-        )
+        similarity = direction @ self.remembered("directions", direction, cache)
+        novelty, continuity, fatigue = impressions(B, similarity, recent)
         parts = xp.concatenate([novelty[..., None], xp.sigmoid(self.gate(direction * x.shape[-1] ** 0.5))], -1)
-        worth = (parts * self.tuned(self.weights_log_gain, o.novelty_weight, o.retention_weight, o.payoff_weight)).sum(
-            -1
-        )
+        weights = self.tuned(self.weights_log_gain, o.novelty_weight, o.retention_weight, o.payoff_weight)
+        worth = (parts * weights).sum(-1)
         return xp.clip(worth * continuity * (1 - o.fatigue_weight * fatigue), 1e-6, None)
 
     def forward(self, x: Array, mask: Array, cache: Cache | None) -> Array:
@@ -60,9 +58,8 @@ class Salience(Layer):
         start, keys = (cache.start, cache.visible(length)) if cache else (0, length)
         distance = ((start + B.arange(length))[:, None] - B.arange(keys))[None]
         visible = distance >= 0 if mask is None else mask[:, 0]
-        scores = self.scores(
-            B.cast(x, xp.float32), visible & (distance > 0) & (distance <= o.memory_buffer_size), cache
-        )
+        recent = visible & (distance > 0) & (distance <= o.memory_buffer_size)
+        scores = self.scores(B.cast(x, xp.float32), recent, cache)
         if o.normalize_salience:
             scores = scores / _mean_over(B, self.remembered("scores", scores[..., None], cache), visible)
         bias = self.remembered("logs", xp.log(scores)[..., None], cache)

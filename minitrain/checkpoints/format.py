@@ -96,9 +96,8 @@ class Writer:
     def wait(self) -> None:
         self.thread.shutdown()
         if self.error:
-            raise UserError(
-                f"Could not save {self.folder}: {self.error}. Earlier checkpoints are whole."
-            ) from self.error
+            message = f"Could not save {self.folder}: {self.error}. Earlier checkpoints are whole."
+            raise UserError(message) from self.error
 
     def _attempt(self, action: Any, *args: Any) -> None:
         try:
@@ -117,9 +116,8 @@ class Writer:
     def _commit(self, manifest: dict[str, Any]) -> None:
         files = {path.name: _checksum(path) for path in sorted(self.partial.iterdir())}
         content = {"format": "minitrain", "version": FORMAT_VERSION, **manifest, "files": files}
-        (self.partial / MANIFEST).write_bytes(
-            as_json(content | {"checksum": hashlib.sha256(as_json(content)).hexdigest()})
-        )
+        checksum = hashlib.sha256(as_json(content)).hexdigest()
+        (self.partial / MANIFEST).write_bytes(as_json(content | {"checksum": checksum}))
         for path in (*self.partial.iterdir(), self.partial):
             _flush(path)
         self.partial.rename(self.folder)
@@ -155,9 +153,8 @@ class Checkpoint:
     @cached_property
     def files(self) -> dict[str, Any]:
         "The open file that holds each array."
-        shards = [
-            safe_open(self.folder / name, "numpy") for name in self.manifest["files"] if name.endswith(".safetensors")
-        ]
+        paths = [self.folder / name for name in self.manifest["files"] if name.endswith(".safetensors")]
+        shards = [safe_open(path, "numpy") for path in paths]
         return {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
 
     def read(self, name: str) -> np.ndarray:

@@ -37,9 +37,8 @@ def _meet() -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     elif meeting := os.environ.get("MINITRAIN_MEETING"):
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(
-            backend, store=dist.FileStore(meeting, size), rank=rank, world_size=size, timeout=TIMEOUT
-        )
+        store = dist.FileStore(meeting, size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     else:
         from accelerate import PartialState
 

@@ -151,8 +151,7 @@ class DeepSpeedEngine(ZeroTraining):
             whole = self.B.array(read(f"{name}/{slot}")).flatten()
             if self.stage == 3:  # it takes equal pieces, and does not pad
                 whole = nn.functional.pad(whole, (0, -len(whole) % self.world.size))
-                self.deepspeed.utils.safe_set_local_optimizer_state(
-                    self.weights[name], whole.chunk(self.world.size)[self.world.rank], slot
-                )
+                own = whole.chunk(self.world.size)[self.world.rank]
+                self.deepspeed.utils.safe_set_local_optimizer_state(self.weights[name], own, slot)
             else:
                 self.deepspeed.utils.safe_set_full_optimizer_state(self.weights[name], whole, slot)

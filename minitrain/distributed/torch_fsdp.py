@@ -58,9 +58,8 @@ def deal(groups: dict[str, Group], shape_of: dict[str, tuple[int, ...]], rank: i
     for (group, shape), names in alike.items():
         for part in (names[start : start + size] for start in range(0, len(names), size)):
             owners, dealt = [(dealt + index) % size for index in range(len(part))], dealt + len(part)
-            rounds.append(
-                Round(part, group, zero_state(torch_ops, group.rule, int(rank in owners), shape), owners, shape)
-            )
+            state = zero_state(torch_ops, group.rule, int(rank in owners), shape)
+            rounds.append(Round(part, group, state, owners, shape))
     return rounds
 
 # %% ../../nbs/675_torch_fsdp.ipynb #261887b1
@@ -116,10 +115,8 @@ class ShardedTraining(ParallelEngine):
     def empty_buckets(self) -> list[Bucket]:
         sliced = {name: group for name, group in self.setup.groups.items() if isinstance(group.rule, Adam | Lion)}
         whole = {name: group for name, group in self.setup.groups.items() if name not in sliced}
-        return [
-            *make_buckets(self.B, self.weights, sliced),
-            *deal(whole, self.shapes, self.world.rank, self.world.size),
-        ]
+        rounds = deal(whole, self.shapes, self.world.rank, self.world.size)
+        return [*make_buckets(self.B, self.weights, sliced), *rounds]
 
     def backward(self, batch: Batch, last: bool) -> Terms:
         self.model.set_requires_gradient_sync(last or not self.hold)  # type: ignore[attr-defined]

@@ -35,19 +35,30 @@ def _batch_sums(model: Model, rows: Rows, size: int, world: World) -> Iterator[t
         yield from ((name, value.item()) for name, value in terms.items() if name != "objective")
 
 
+def _sums_that_fit(model: Model, rows: Rows, size: int, world: World) -> list[tuple[str, float]]:
+    "Training may hold nearly all the memory. One process alone can try again with fewer rows at a time."
+    while True:
+        try:
+            return list(_batch_sums(model, rows, size, world))
+        except RuntimeError as error:
+            if size == 1 or world.size > 1 or not model.B.out_of_memory(error):
+                raise
+        size //= 2
+
+# %% ../../nbs/620_evaluation.ipynb #1b5ce9bd
 def totals(model: Model, tokenizer: Tokenizer, text: Iterable[Rows], size: int, world: World | None = None) -> Totals:
     "Sum the model's terms over `text`, `size` rows at a time. The processes share the rows."
     world, sums, tokens, length = world or World(), defaultdict[str, float](float), 0, 0
     model.B.seed(0)
     with model.B.inference(model):
         for rows in text:
-            for name, value in _batch_sums(model, rows, size, world):
+            for name, value in _sums_that_fit(model, rows, size, world):
                 sums[name] += value
             tokens += int(np.count_nonzero(rows["targets"] >= 0))
             length += tokenizer.count_bytes(rows["targets"])
     return Totals(dict(zip(sums, world.sum(np.array(list(sums.values()))).tolist())), tokens, length)
 
-# %% ../../nbs/620_evaluation.ipynb #1b5ce9bd
+# %% ../../nbs/620_evaluation.ipynb #6132ad84
 def scores(model: Model, *parts: Totals) -> dict[str, float]:
     "The means over all `parts` together. Perplexity and bits per byte exist only for a model of likelihoods."
     tokens, length = sum(part.tokens for part in parts), sum(part.bytes for part in parts)

@@ -91,17 +91,16 @@ class Sprint(Decoder):
         return replace(arch, extras=ideas | table)
 
     def make_block(self, index: int) -> Block:
-        return SprintBlock(
-            self.B, self.arch, self.arch.extras["value_embeddings"] and (self.arch.layers - index) % 2 == 1
-        )
+        every_second = (self.arch.layers - index) % 2 == 1  # counted from the last
+        return SprintBlock(self.B, self.arch, self.arch.extras["value_embeddings"] and every_second)
 
     def hidden(self, ids: Array, positions: Array, cache: Cache | None) -> tuple[Array, list[Terms]]:
         B, rate, tables = self.B, self.arch.dropout if self.training else 0.0, iter(self.value_tables)
         x = dropout(B, B.rms_norm(B.cast(self.embed_tokens(ids), self.dtype), None, self.arch.norm_eps), rate)
-        first, span = x if self.arch.extras["mix_embedding"] else None, self.span(ids.shape[1], positions, cache)
-        ngrams = (
-            None if self.ngrams is None else dropout(B, B.cast(self.ngrams(ids, positions, cache), self.dtype), rate)
-        )
+        first = x if self.arch.extras["mix_embedding"] else None
+        span, ngrams = self.span(ids.shape[1], positions, cache), None
+        if self.ngrams is not None:
+            ngrams = dropout(B, B.cast(self.ngrams(ids, positions, cache), self.dtype), rate)
         for block in self.layers:
             values = None if block.value_gate is None else B.cast(next(tables)(ids), self.dtype)
             x, _ = self.run_block(block, x, span, cache, first, ngrams, values)
@@ -115,8 +114,6 @@ class Sprint(Decoder):
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         if name.endswith("mix"):
             return np.array([1.0, 0.1, 0.3], np.float32)
-        return (
-            np.zeros(shape, np.float32)
-            if self.role(name, shape) in ("table", "scalar")
-            else super().initial(name, shape, rng)
-        )
+        if self.role(name, shape) in ("table", "scalar"):
+            return np.zeros(shape, np.float32)
+        return super().initial(name, shape, rng)

@@ -22,7 +22,7 @@ class Log(Callback):
     "Notes the terms of every `every`th update, and of any that another callback noted something for."
 
     def __init__(self, every: int | None, lr: float):
-        self.every, self.lr, self.skipped = every, lr, 0.0
+        self.every, self.lr = every, lr
 
     def after_update(self, trainer: Trainer) -> None:
         if not (trainer.record or trainer.due(self.every)):

@@ -8,10 +8,11 @@ __all__ = ['status', 'ProgressBar', 'draw_losses', 'plot_losses', 'LossPlot']
 # %% ../../nbs/640_progress.ipynb #ee446138
 import math
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..messages import short
+from ..messages import say, short, short_bytes
 from ..training.trainer import Callback, Record, Trainer
 
 if TYPE_CHECKING:
@@ -22,29 +23,39 @@ def status(record: Record) -> str:
     "A record in a few words."
     loss = math.nan if record["loss"] is None else record["loss"]  # as it comes back from a checkpoint
     parts = [f"loss {loss:.3f}", f"lr {record['lr']:.2g}", f"{short(record['tokens_per_second'])} tok/s"]
-    parts.append(f"{short(record['peak_memory'])}B")
+    parts.append(short_bytes(record["peak_memory"]))
     return ", ".join(parts + [f"{record['skipped']} skipped"] * bool(record["skipped"]))
 
 # %% ../../nbs/640_progress.ipynb #742205f2
 class ProgressBar(Callback):
-    "A bar on standard error. It is redrawn rarely if that is a file."
+    "A bar on standard error or, if that is not a terminal, a plain line every five seconds."
 
     bar: Any = None
+    next_line = 0.0
     valid = ""
 
     def before_fit(self, trainer: Trainer) -> None:
         from tqdm import tqdm
 
         layout = "{percentage:3.0f}% |{bar}| {n}/{total}, {remaining} left{postfix}"
-        interval = 0.2 if sys.stderr.isatty() else 5
+        hidden = not sys.stderr.isatty()
         self.bar = tqdm(
-            total=trainer.steps, initial=trainer.step, bar_format=layout, mininterval=interval, smoothing=0.05
+            total=trainer.steps,
+            initial=trainer.step,
+            bar_format=layout,
+            mininterval=0.2,
+            smoothing=0.05,
+            disable=hidden,
         )
 
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if "valid_loss" in record:
             self.valid = f", valid {record['valid_loss']:.3f}"
         self.bar.set_postfix_str(status(record) + self.valid, refresh=False)
+        if self.bar.disable and time.monotonic() >= self.next_line:
+            left = self.bar.format_interval(record["seconds"] * (trainer.steps / trainer.step - 1))
+            say(f"Step {trainer.step:,} of {trainer.steps:,}, {left} left, {status(record)}{self.valid}")
+            self.next_line = time.monotonic() + 5
 
     def between_updates(self, trainer: Trainer) -> None:
         self.bar.update()

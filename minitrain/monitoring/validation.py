@@ -42,13 +42,8 @@ class Validate(Callback):
     "Scores so many held-out `rows` of each source every `every` updates and after a pass, and all at the end."
 
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int, every: int | None, rows: int):
-        self.texts, self.tokenizer, self.seq_len, self.every, self.rows = (
-            corpus.validation,
-            tokenizer,
-            seq_len,
-            every,
-            rows,
-        )
+        self.texts, self.tokenizer = corpus.validation, tokenizer
+        self.seq_len, self.every, self.rows = seq_len, every, rows
         self.best: dict[str, Any] = {"step": None, "loss": None}
 
     def measure(self, trainer: Trainer, limit: int | None) -> dict[str, Totals]:

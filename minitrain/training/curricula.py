@@ -45,14 +45,17 @@ class GrowBatch(Callback):
             self.stage = len(self.sizes) * trainer.step // trainer.steps
         trainer.batch_size = self.sizes[min(self.stage, len(self.sizes) - 1)]
 
+    def after_update(self, trainer: Trainer) -> None:
+        if self.noise is None or trainer.step % max(1, trainer.steps // 200):
+            return
+        norm = trainer.terms["grad_norm"].item()
+        if 0 < norm < math.inf:  # an update that was skipped says nothing
+            self.norms = norms = [*self.norms, norm][-self.window :]
+            if len(norms) == self.window and statistics.stdev(norms) > self.noise * statistics.mean(norms):
+                self.stage, self.norms = self.stage + 1, []
+
     def on_record(self, trainer: Trainer, record: Record) -> None:
         record["batch_size"] = trainer.batch_size
-        if self.noise is not None and record.get("grad_norm"):
-            self.norms = [*self.norms, record["grad_norm"]][-self.window :]
-            if len(self.norms) == self.window and statistics.stdev(self.norms) > self.noise * statistics.mean(
-                self.norms
-            ):
-                self.stage, self.norms = self.stage + 1, []
 
     def state(self) -> Any:
         return [self.stage, self.norms]

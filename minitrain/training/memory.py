@@ -33,9 +33,10 @@ def needs(model: Model, setup: Setup, seq_len: int, shards: float = 1) -> Needs:
     logits = 2**30 if model.B.accelerated() and arch.vocab_size > 4096 else 2**24
     fixed = (8 * weights + casts + state_bytes(model, setup.groups)) / shards + scratch + logits
     visits = arch.experts_per_token if arch.experts else 1
-    block = width * seq_len * (14 * arch.dim + visits * (4 * arch.ffn_dim + 2 * arch.dim))
-    if not model.B.accelerated() and seq_len <= 512:  # there attention keeps its table of scores
-        block += width * arch.heads * seq_len**2
+    block: float = width * seq_len * (14 * arch.dim + visits * (4 * arch.ffn_dim + 2 * arch.dim))
+    # Attention keeps its table of scores for the backward pass: always on MLX, and on torch for a CPU's short rows.
+    if model.B.xp.__name__ != "torch" or (not model.B.accelerated() and seq_len <= 512):
+        block += 1.25 * width * arch.heads * seq_len**2
     return Needs(fixed, (arch.layers + 1) * block, 2 * block + arch.layers * width * seq_len * arch.dim)
 
 # %% ../../nbs/560_memory.ipynb #995fb5bd
@@ -78,6 +79,5 @@ class AdaptMicroBatch(Callback):
         expected = memory.active + (memory.peak - memory.active) * larger / size
         if world.any(memory.peak > HIGH * self.limit) and size > 1:
             trainer.shrink("Memory is nearly full")
-            B.reset_peak()
         elif not world.any(memory.peak > LOW * self.limit or expected > HIGH * self.limit or larger >= self.ceiling):
             trainer.micro_batch_size = max(size, larger)

@@ -29,11 +29,8 @@ class StopOnSignal(Callback):
             self.previous = {number: signal.signal(number, self.receive) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def receive(self, number: int, frame: Any) -> None:
-        if (
-            number == signal.SIGINT
-            and number in self.received
-            and time.monotonic() >= self.received[number] + self.echo
-        ):
+        again = number in self.received and time.monotonic() >= self.received[number] + self.echo
+        if again and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received.setdefault(number, time.monotonic())
 

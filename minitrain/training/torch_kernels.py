@@ -35,15 +35,13 @@ def by_rule(bucket: Bucket, weights: list[Tensor], gradients: list[Tensor], step
 def fused_adamw(bucket: Bucket, weights: list[Tensor], gradients: list[Tensor], step: Step) -> None:
     group, rule = bucket.group, bucket.group.rule
     assert isinstance(rule, Adam)
-    moments, counts = (
-        [list(bucket.state[slot]) for slot in ("momentum", "variance")],
-        (step.count - 1).repeat(len(weights)),
-    )
+    momenta, variances = list(bucket.state["momentum"]), list(bucket.state["variance"])
+    counts = list((step.count - 1).repeat(len(weights)))  # the kernel adds one to each
     settings: dict[str, Any] = {"beta1": rule.betas[0], "beta2": rule.betas[1], "eps": rule.eps, "amsgrad": False}
     settings |= {"lr": group.lr * step.rate, "weight_decay": group.weight_decay, "maximize": False}
     settings |= {"grad_scale": step.divisor, "found_inf": None if step.finite is None else (~step.finite).float()}
     gradients = [gradient.contiguous() for gradient in gradients]
-    adamw(weights, gradients, moments[0], moments[1], [], list(counts), fused=True, capturable=True, **settings)
+    adamw(weights, gradients, momenta, variances, [], counts, fused=True, capturable=True, **settings)
 
 # %% ../../nbs/520_torch_kernels.ipynb #70c2e69f
 @cache
@@ -80,9 +78,8 @@ KERNELS: dict[type, Callable[[Bucket, list[Tensor], list[Tensor], Step], None]] 
 # %% ../../nbs/520_torch_kernels.ipynb #c834b134
 def use_fp8(model: Model) -> None:
     "Train the blocks' linear layers in fp8, where their sizes suit its kernels. A CPU emulates it."
-    config = require("torchao.float8", "fp8").Float8LinearConfig(
-        emulate=not torch_ops.accelerated(), pad_inner_dim=True
-    )
+    float8 = require("torchao.float8", "fp8")
+    config = float8.Float8LinearConfig(emulate=not torch_ops.accelerated(), pad_inner_dim=True)
     base: Any = require("torchao.float8.float8_linear", "fp8").Float8Linear
 
     class Fp8Linear(base):
