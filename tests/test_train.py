@@ -239,6 +239,14 @@ def test_init_from_a_run_starts_where_it_ended(tiny, tmp_path):
     assert minitrain.train(resume=True, out=second.path).finished
 
 
+def test_padding_is_not_counted_as_passes_and_long_examples_are_reported_once(tiny, tmp_path, capsys):
+    examples = [{"prompt": f"{n}:", "completion": "a" * (20 if n == 0 else 1)} for n in range(160)]
+    options = tiny | {"data": examples, "valid": ["1:a\n"], "steps": None, "epochs": 2, "packing": "padded"}
+    minitrain.train(**options, out=tmp_path)
+    said = capsys.readouterr().err
+    assert "2.04 passes" in said and said.count("longer than a row") == 1  # 41 updates of 8, over 161 rows
+
+
 def test_plan_describes_the_run(tiny, tmp_path):
     plan, run = minitrain.plan(**tiny), minitrain.train(**tiny, out=tmp_path)
     assert plan["tokens"] == column(run, "tokens")[-1] and plan["lr"] == run.config["lr"]

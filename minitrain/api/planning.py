@@ -31,12 +31,13 @@ def _report(experiment: Experiment, machine: Machine, resident: int) -> dict[str
     size, recompute, need = fit_memory(config, model, setup, machine)
     sizes = batch_sizes(config.batch_size, config.final_batch_size or config.batch_size)
     tokens = config.steps * config.seq_len * sum(sizes) // len(sizes)
+    passes = experiment.corpus.passes(tokens / config.seq_len, config.seq_len)
     shown = ("model", "layers", "dim", "seq_len", "batch_size", "steps", "optimizer", "lr")
     return {name: getattr(config, name) for name in shown} | {
         "vocab_size": experiment.arch.vocab_size,
         "parameters": parameter_count(model),
         "tokens": tokens,
-        "passes": experiment.corpus.tokens and round(tokens / experiment.corpus.tokens, 3),
+        "passes": passes and round(passes, 3),
         "processes": machine.world.size,
         "precision": setup.precision,
         "micro_batch_size": size,

@@ -39,8 +39,10 @@ from ..training.trainer import Callback, Trainer
 def describe(experiment: Experiment, trainer: Trainer, machine: Machine) -> str:
     "What was chosen, in three lines."
     c, arch, engine, corpus = experiment.config, experiment.arch, trainer.engine, experiment.corpus
-    tokens = trainer.steps * trainer.batch_size * (c.seq_len or 0)
-    passes = f", {short(tokens / corpus.tokens)} passes" if corpus.tokens else ""
+    assert c.seq_len
+    rows = trainer.steps * trainer.batch_size
+    tokens, times = rows * c.seq_len, corpus.passes(rows, c.seq_len)
+    passes = f", {short(times)} passes" if times else ""
     processes = f" x {machine.world.size}" * (machine.world.size > 1) + f" with {c.strategy}" * (c.strategy != "ddp")
     state = short_bytes(state_bytes(engine.model, engine.setup.groups))
     depth = f"{arch.layers} layer{'s' * (arch.layers > 1)}"

@@ -9,7 +9,7 @@ __all__ = ['DEFAULT_VOCABULARY', 'make_tokenizer', 'Corpus', 'prepare', 'prepare
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -136,11 +136,16 @@ class Corpus:
     held_out: set[int]  # hashes of the validation documents, for streams to skip
     tokenizer: Tokenizer
     options: DataOptions
+    reported: set[int] = field(default_factory=set)  # row lengths whose overflow the user has heard of
 
     @property
     def tokens(self) -> int | None:
         "Training tokens in one pass. None with a stream."
         return None if any(portion.source.rest for portion in self.train) else sum(map(len, self.shards))
+
+    def passes(self, rows: float, seq_len: int) -> float | None:
+        "How often so many rows go through the text, which padding makes longer. None with a stream."
+        return self.tokens and rows / sum(Layout(shard, seq_len, self.options.packing).count for shard in self.shards)
 
     @property
     def valid_specs(self) -> list[dict[str, Any] | None] | None:
@@ -157,10 +162,11 @@ class Corpus:
             raise UserError(f"There is too little text: {shortage}. Add more, or lower `seq_len`.")
         readers = {}
         for index, (source, shard) in enumerate(zip(sources, self.shards)):
-            if source.survey.has_examples:
+            if source.survey.has_examples and seq_len not in self.reported:
                 _report_overflow(source.name, shard, seq_len)
             layout, key = Layout(shard, seq_len, options.packing), random_number(seed, index)
             readers[source.name] = _reader(self, source, layout, key)
+        self.reported.add(seq_len)
         weights = [source.settings.weight or 0 for source in sources] if sources[0].settings.weight else None
         rules = {"seq_len": seq_len, "seed": seed, "packing": options.packing, "stop": options.stop}
         contents = {

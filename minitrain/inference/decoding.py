@@ -49,7 +49,8 @@ class Steps:
 def _fastest(steps: Steps, count: int) -> Callable[[Array, int, Array], Array]:
     B = steps.model.B
     if B.xp.__name__ == "torch" and B.accelerated() and count > 8:  # recording costs a few steps
-        from minitrain.inference.torch_replay import Replayed, can_replay
+        from minitrain.inference.torch_replay import Replayed
+        from minitrain.training.torch_engine import can_replay
 
         if can_replay(steps.model):
             replay, places = Replayed(steps.next), B.arange(count)
