@@ -42,7 +42,12 @@ def stopped(tiny, tmp_path):
 @both_backends
 @pytest.mark.parametrize(
     ("options", "stop"),
-    [({"dropout": 0.2, "tie_embeddings": True}, 5), ({"optimizer": "galore", "galore_every": 4, "galore_rank": 4}, 3)],
+    [
+        ({"dropout": 0.2, "tie_embeddings": True}, 5),
+        ({"optimizer": "galore", "galore_every": 4, "galore_rank": 4}, 3),
+        ({"curriculum": 4, "final_batch_size": 32}, 4),
+        ({"final_batch_size": 32, "batch_growth": "noise", "steps": 24, "log_every": 7}, 5),
+    ],
 )
 def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(tiny, tmp_path, backend, options, stop):
     options = tiny | options | {"backend": backend}
@@ -51,9 +56,17 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(tiny, tmp_path, backend, 
     resumed = minitrain.train(resume=True, out=tmp_path / "broken")
     assert_same_run(resumed.path, unbroken.path)
     if options.get("tie_embeddings"):
-        assert resumed.model.head() is resumed.model.embed_tokens.weight and "lm_head.weight" not in arrays(
-            resumed.path
-        )
+        assert resumed.model.head() is resumed.model.embed_tokens.weight
+        assert "lm_head.weight" not in arrays(resumed.path)
+
+
+@pytest.mark.parametrize(("before", "after"), [("fp16", "fp32"), ("fp32", "fp16")])
+def test_the_precision_may_change_on_resuming(tiny, tmp_path, before, after):
+    unbroken = minitrain.train(**tiny, out=tmp_path / "unbroken")
+    minitrain.train(**tiny, precision=before, out=tmp_path / "broken", callbacks=[StopAt(5)])
+    resumed = minitrain.train(resume=True, precision=after, out=tmp_path / "broken")
+    assert resumed.metrics[-1]["loss"] == pytest.approx(unbroken.metrics[-1]["loss"], abs=0.03)
+    assert (latest(resumed.path).manifest["counters"]["scale"] > 1) == (after == "fp16")
 
 
 def test_resuming_at_a_million_reads_no_earlier_row(tiny, tmp_path, monkeypatch):

@@ -310,7 +310,8 @@ def test_minutes_and_plan_measure_all_processes(tiny, tmp_path):
     sharded = {"nproc": 2, "strategy": "fsdp"}
     one, two = minitrain.plan(**tiny), minitrain.plan(**tiny | sharded)
     assert [one["processes"], two["processes"], two["micro_batch_size"]] == [1, 2, 4]
-    assert two["memory_bytes"] < one["memory_bytes"] and two["seconds"] >= 0
+    assert two["memory_bytes"] - two["process_bytes"] < one["memory_bytes"] - one["process_bytes"]
+    assert two["seconds"] >= 0
     assert minitrain.train(**tiny | sharded | {"steps": None, "minutes": 0.02}, out=tmp_path).finished
 
 

@@ -7,6 +7,8 @@ from engines import engine_for, everything, random_rows
 
 import minitrain
 from minitrain.backends import torch_loss
+from minitrain.inference.decoding import sample_tokens
+from minitrain.inference.sampling import Sampling
 from minitrain.training.batches import micro_batches
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +48,16 @@ def test_the_replayed_update_follows_the_plain_one(model, optimizer):
     tuned.update([batch | {"per_target": np.float32("inf")} for batch in batches])
     np.testing.assert_equal(everything(tuned), before)
     assert tuned.get_counters()["skipped"] == 1
+
+
+def test_the_replayed_update_outlives_the_graphs_of_many_samples():
+    sampled, alone = (engine_for("torch", precision="bf16", compile=True, device="cuda", dim=128) for _ in range(2))
+    for engine in (sampled, alone):
+        curve(engine, steps=2)
+    with sampled.B.inference(sampled.model):
+        for _ in range(40):  # more than torch has streams
+            list(sample_tokens(sampled.model, [[1]], Sampling(max_tokens=12), 40))
+    assert curve(sampled) == pytest.approx(curve(alone), abs=0.02)
 
 
 @pytest.mark.parametrize("optimizer, precision", [("adamw", "fp16"), ("adamw", "fp8"), ("adamw8bit", "bf16")])
