@@ -48,9 +48,10 @@ def test_a_batch_past_the_context_equals_each_prompt_without_a_cache(backend, fa
 
 @pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
 @pytest.mark.parametrize(("family", "options"), FAMILIES)
-def test_the_step_still_works_when_traced_once(family, options, prompts):
+def test_the_step_still_works_when_traced_once(family, options, prompts, monkeypatch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    monkeypatch.setattr("minitrain.backends.torch_ops._eager_on_cpu", lambda *_: False)  # a GPU's kernels
     model, darts = built(random_model(family, **options)), torch.ones(len(prompts), 1)
     steps = Steps(model, prompts, 14, model.arch.vocab_size, GREEDY)
 

@@ -335,12 +335,15 @@ def test_slips_with_a_trained_run(tiny, tmp_path, capsys, monkeypatch):
     assert main(["eval", "run", "--data", "a.json", "--format", "text"]) == 0
 
 
-def test_a_reader_that_leaves_early_is_no_error():
-    read, write = os.pipe()
+def test_a_reader_that_leaves_early_costs_no_run_and_no_message(books, tmp_path):
+    (read, write), command = os.pipe(), [sys.executable, "-m", "minitrain"]
     os.close(read)
-    result = subprocess.run([sys.executable, "-m", "minitrain", "cache"], stdout=write, stderr=subprocess.PIPE)
+    result = subprocess.run([*command, "cache"], stdout=write, stderr=subprocess.PIPE)
+    options = ["--data", books, "--out", tmp_path, *["--steps", "2", "--tokenizer", "chars", "--backend", "mlx"]]
+    trained = subprocess.run([*command, "train", *options], stdout=subprocess.DEVNULL, stderr=write)
     os.close(write)
     assert (result.returncode, result.stderr) == (141, b"")
+    assert trained.returncode == 0 and minitrain.load(tmp_path).finished
 
 
 def test_a_missing_extra_names_its_install_command(tiny, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from ..config.config import GROUPS
 from ..config.data import DataOptions
 from ..config.training import HardwareOptions
 from ..inference.sampling import Sampling
-from ..messages import UserError, require, say
+from ..messages import UserError, require, say, silence
 
 # %% ../../nbs/860_cli.ipynb #1da25634
 _DEVICE = ("backend", "device", "precision")
@@ -151,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:  # a reader such as `head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         return 141
     except (UserError, OSError) as error:
         print(f"minitrain: {error}", file=sys.stderr)

@@ -43,7 +43,8 @@ class Parser(ArgumentParser):
     "Its errors are `UserError`s, and an unknown flag gets a suggestion."
 
     def __init__(self, *args: Any, **kwargs: Any):
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")

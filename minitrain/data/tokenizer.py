@@ -62,6 +62,8 @@ def _encode(inner: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.En
     try:
         return inner.encode_batch_fast(texts, add_special_tokens=False)
     except Exception as error:  # the library has no narrower type
+        if any("\ud800" <= char <= "\udfff" for text in texts for char in text):  # how Python keeps undecodable bytes
+            raise UserError("The text is not valid Unicode. If you typed it, set the terminal to UTF-8.") from None
         unknown = next((char for text in texts for char in text if inner.token_to_id(char) is None), None)
         if unknown is None or "vocabulary" not in str(error):
             raise UserError(f"Cannot tokenize the text: {error}") from None
