@@ -80,7 +80,7 @@ def sized(config: Config, corpus: Corpus, start: SavedModel | None, tokens: floa
     config, vocab_size = _shaped(config, corpus, start, tokens), corpus.tokenizer.vocab_size
     assert config.batch_size and config.seq_len
     steps, update = _steps(config, corpus), config.batch_size * config.seq_len
-    passes = steps * update / (corpus.tokens or math.inf)
+    passes = corpus.passes(steps * config.batch_size, config.seq_len) or 0
     config = defaults.with_rates(lasting(config, steps=steps), passes, update)
     if start is None:
         config = defaults.regularized(config, steps * update, passes, vocab_size)

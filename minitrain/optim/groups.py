@@ -35,8 +35,9 @@ _BY_ROLE = {"embedding": 50.0, "table": 25.0, "scalar": 7.0}
 
 def default_lr(optimizer: str, dim: int, pretrained: bool = False) -> float:
     "A peak rate that trains well. It falls with the width, Adam's much faster than Muon's."
-    adam = 1e-4 if pretrained else 0.0025 * 256 / max(dim, 64)
-    muon = 4 * adam if pretrained else 0.024 * (256 / max(dim, 64)) ** 0.25
+    width = max(dim, 64)
+    adam = 1e-4 * max(1, 576 / width) ** 1.5 if pretrained else 0.0025 * 256 / width
+    muon = 4 * adam if pretrained else 0.024 * (256 / width) ** 0.25
     rate = {"muon": muon, "galore": 4 * adam, "lion": adam / 3}.get(optimizer, adam)
     return float(f"{rate:.2g}")
 
