@@ -31,8 +31,8 @@ def shape_for(config: Config, tokens: float, corpus_tokens: float | None) -> tup
     "Layers and width for training on so many `tokens`. Little text needs no large model, however long we train."
     wanted = min(tokens / TOKENS_PER_WEIGHT, 4 * (corpus_tokens or math.inf))
     layers, dim = min(LADDER, key=lambda shape: abs(math.log(block_weights(*shape) / wanted)))
-    if config.dim and not config.layers:
-        layers, _ = min(LADDER, key=lambda shape: abs(math.log(shape[1] / config.dim)))
+    if width := config.dim:
+        layers, _ = min(LADDER, key=lambda shape: abs(math.log(shape[1] / width)))
     pairs = 8 * (config.heads or config.kv_heads or 1)
     return config.layers or layers, config.dim or math.ceil(dim / pairs) * pairs
 

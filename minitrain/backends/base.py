@@ -6,10 +6,13 @@
 __all__ = ['Array', 'Rows', 'Memory', 'Devices', 'Modules', 'Backend', 'get_backend', 'backend_name', 'Layer', 'host_memory']
 
 # %% ../../nbs/200_backend.ipynb #e6b8dd94
+import resource
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -129,10 +132,10 @@ def _native(cls: Any, B: Any) -> Any:
 # %% ../../nbs/200_backend.ipynb #93d64674
 def host_memory() -> Memory:
     "This process's resident memory."
-    import resource
-    import sys
-
     import psutil
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "linux":  # there getrusage would report the peak of a larger parent
+        peak = 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Memory(psutil.Process().memory_info().rss, peak, 0)
