@@ -1172,6 +1172,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'minitrain/distributed/torch_ddp.py'),
                                                  'minitrain.distributed.torch_ddp.TorchWorld.sum': ( 'torch_ddp.html#torchworld.sum',
                                                                                                      'minitrain/distributed/torch_ddp.py'),
+                                                 'minitrain.distributed.torch_ddp._leave': ( 'torch_ddp.html#_leave',
+                                                                                             'minitrain/distributed/torch_ddp.py'),
                                                  'minitrain.distributed.torch_ddp._meet': ( 'torch_ddp.html#_meet',
                                                                                             'minitrain/distributed/torch_ddp.py'),
                                                  'minitrain.distributed.torch_ddp.torch_world': ( 'torch_ddp.html#torch_world',

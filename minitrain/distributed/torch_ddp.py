@@ -8,6 +8,7 @@ __all__ = ['TIMEOUT', 'TorchWorld', 'torch_world', 'ParallelEngine', 'DDPEngine'
 # %% ../../nbs/670_torch_ddp.ipynb #041533fd
 import atexit
 import os
+import time
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -43,7 +44,15 @@ def _meet() -> None:
         from accelerate import PartialState
 
         PartialState(cpu=not torch_ops.accelerated(), timeout=TIMEOUT)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # gloo's threads outlive that, and need the GIL to free their last tensors. Once Python is shutting down,
+    # asking for it aborts the process, so they get it now.
+    time.sleep(0.25)
 
 # %% ../../nbs/670_torch_ddp.ipynb #c61e1a87
 class TorchWorld(World):
