@@ -26,8 +26,7 @@ class Passes(Callback):
         self.row = trainer.row
 
     def after_update(self, trainer: Trainer) -> None:
-        rows = self.stream.rows_per_epoch
-        if self.mark and rows and trainer.row // rows > self.row // rows:
+        if self.mark and (rows := self.stream.rows_per_epoch) and trainer.row // rows > self.row // rows:
             trainer.note(epoch=trainer.row // rows)
 
     def on_record(self, trainer: Trainer, record: Record) -> None:

@@ -94,7 +94,8 @@ class TrainerState:
 
     @property
     def rows_left(self) -> float:
-        return math.inf if self.stream.last_row is None else self.stream.last_row - self.row
+        last = self.stream.last_row
+        return math.inf if last is None else last - self.row
 
     @property
     def finished(self) -> bool:
