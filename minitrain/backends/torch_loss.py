@@ -109,10 +109,6 @@ class HeadLoss(torch.autograd.Function):
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float = 0.0) -> Tensor:
     "Summed cross-entropy of the logits `hidden @ weight.T`, softly capped at `cap`, over the targets that are >= 0."
     hidden, targets = hidden.flatten(0, -2).contiguous(), targets.flatten().contiguous()
-    if hidden.is_cpu and FusedKernels.enabled:  # a GPU needs fixed shapes
-        counted = (targets >= 0).nonzero()[:, 0]
-        if 0 < len(counted) < 0.9 * len(targets):  # prompts need no logits
-            hidden, targets = hidden.index_select(0, counted), targets[counted]
     return HeadLoss.apply(hidden, weight, targets, cap, torch.is_grad_enabled())
 
 # %% ../../nbs/191_torch_loss.ipynb #99dce367

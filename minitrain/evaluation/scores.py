@@ -19,6 +19,7 @@ from ..messages import UserError
 from ..models.model import Model
 from ..objectives.base import Objective
 from ..training.batches import World, micro_batches
+from ..training.counted import counted_share, with_counted
 
 # %% ../../nbs/110_evaluation.ipynb #d41ce69f
 class Totals(NamedTuple):
@@ -50,6 +51,7 @@ def _batch_sums(
 ) -> Iterator[tuple[str, float]]:
     for batch in micro_batches(rows, size, world.rank, [1] * world.size):
         batch["per_target"] = np.float32(batch["per_target"] > 0)  # sums, not means
+        batch = with_counted(batch, counted_share([batch]))  # spares the head the positions with no target
         terms = model({name: model.B.array(value) for name, value in batch.items()}, objective)
         yield from ((name, value.item()) for name, value in terms.items() if name != "objective")
         advance(world.size * int(np.count_nonzero(batch["targets"] >= 0)))

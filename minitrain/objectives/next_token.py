@@ -11,6 +11,7 @@ from typing import Any
 from ..backends.base import Array
 from ..models.model import Terms
 from .base import Objective, hidden_states
+from ..training.counted import counted_only
 
 # %% ../../nbs/reference/objectives/next_token.ipynb #3eaa2b01
 class NextToken(Objective):
@@ -21,7 +22,8 @@ class NextToken(Objective):
     def __call__(self, model: Any, batch: dict[str, Array]) -> Terms:
         B, arch = model.B, model.arch
         hidden, routing = hidden_states(model, batch)
-        loss = B.head_loss(hidden, model.head(), batch["targets"], arch.logit_cap) * batch["per_target"]
+        hidden, targets = counted_only(B, hidden, batch)
+        loss = B.head_loss(hidden, model.head(), targets, arch.logit_cap) * batch["per_target"]
         if not any(routing):
             return {"loss": loss, "objective": loss}
         terms = {name: B.xp.stack([layer[name] for layer in routing]) * batch["per_row"] for name in routing[0]}

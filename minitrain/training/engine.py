@@ -23,6 +23,7 @@ from ..optim.precision import DTYPES, counted, new_counters
 from ..optim.rules import State, zero_state
 from ..optim.schedules import Stretch
 from .batches import Batch, World
+from .counted import counted_share, with_counted
 from .verification import COMPILE, FUSED, Fault, verify, warm_up
 
 # %% ../../nbs/reference/training/engine.ipynb #ba669c55
@@ -151,6 +152,15 @@ class Engine:
             self.assign(bucket.state, {slot: self.B.array(stacked) for slot, stacked in stored.items()})
 
     # The update
+
+    def head_share(self, batches: list[Batch]) -> float:
+        "The share of the positions that goes through the head."
+        return counted_share(batches)
+
+    def marked(self, batches: list[Batch]) -> list[Batch]:
+        "`batches`, each with the positions that the head has to read."
+        share = self.head_share(batches)
+        return [with_counted(batch, share) for batch in batches]
 
     def gradients(self, batches: list[Batch]) -> tuple[Terms, dict[str, Array]]:
         "The terms and the gradients of `scale * objective`, summed over the batches and over all processes."

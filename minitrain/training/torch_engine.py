@@ -30,6 +30,7 @@ class TorchEngine(Engine):
     def __init__(self, model: Model, read: Read, setup: Setup):
         super().__init__(model, read, setup)
         self.replay: Graph | None = None
+        self.recorded_share = 0.0
         self.queued: deque[Any] = deque()
         self.compiler_options: dict[str, Any] = {}
         parts = [FUSED]
@@ -97,6 +98,18 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def step_bucket(self, bucket: Bucket, gradients: dict[str, Tensor], step: Step) -> None:
         step_in_place(bucket, [self.weights[n] for n in bucket.names], [gradients[n] for n in bucket.names], step)
+
+    def head_share(self, batches: list[Batch]) -> float:
+        "A graph has one size, which only grows, so it is recorded anew a few times at most."
+        share = super().head_share(batches)
+        if not self.record:
+            return share
+        if torch.are_deterministic_algorithms_enabled():  # a resumed run would round otherwise, at another size
+            return 1.0
+        if share > self.recorded_share:
+            self.recorded_share = share
+            self.prepared_for = None
+        return self.recorded_share
 
     def update(self, batches: list[Batch]) -> Terms:
         if self.replay and self.ready(batches):

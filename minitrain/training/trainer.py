@@ -138,7 +138,7 @@ class Trainer:
         cut_rows = cut(rows, self.length)
         while True:
             size = self.micro_batch_size * len(cut_rows["ids"]) // len(rows["ids"])
-            batches = micro_batches(cut_rows, size, world.rank, self.shares or [1] * world.size)
+            batches = engine.marked(micro_batches(cut_rows, size, world.rank, self.shares or [1] * world.size))
             try:
                 if not engine.ready(batches):
                     with self.paused("compile"):
