@@ -143,7 +143,7 @@ def test_ids_beyond_the_tokenizer_are_never_chosen():
 class Reciter(Model):
     "Says `script`, three tokens a step, and then the letter x for ever."
 
-    def recite(self, prompts, sampling, vocab_size):
+    def recite(self, prompts, sampling, vocab_size, make_steps):
         self.prompts = prompts
         for self.steps in count():
             yield np.array([[*self.script[3 * self.steps :], 120, 120, 120][:3]] * len(prompts))

@@ -86,9 +86,16 @@ def run_steps(steps: Steps, rng: np.random.Generator) -> Iterator[np.ndarray]:
     yield B.numpy(ids)
 
 # %% ../../nbs/101_decoding.ipynb #d79ea7dc
-def sample_tokens(model: Any, prompts: list[list[int]], sampling: Sampling, vocab_size: int) -> Iterator[np.ndarray]:
+def sample_tokens(
+    model: Any,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    vocab_size: int,
+    make_steps: Callable[..., Steps] | None = None,
+) -> Iterator[np.ndarray]:
     "The next tokens of every prompt, (rows, chunk size), until there are `max_tokens`. Call it under `B.inference`."
     context, chunk_size = model.arch.context, model.chunk_size
+    make_steps = make_steps or family(model.arch.model).decoding
     rng = np.random.default_rng(sampling.seed if sampling.temperature else 0)  # temperature 0 repeats itself
     rows = [prompt[-context:] for prompt in prompts]
     left = math.ceil(sampling.max_tokens / chunk_size)
@@ -97,7 +104,7 @@ def sample_tokens(model: Any, prompts: list[list[int]], sampling: Sampling, voca
         room = min(context, same_frequencies_until(model.arch, longest)) - longest
         count = min(left, room // chunk_size + 1)
         chosen = []
-        for tokens in run_steps(family(model.arch.model).decoding(model, rows, count, vocab_size, sampling), rng):
+        for tokens in run_steps(make_steps(model, rows, count, vocab_size, sampling), rng):
             chosen.append(tokens)
             yield tokens
         rows = [row + new for row, new in zip(rows, np.hstack(chosen).tolist())]

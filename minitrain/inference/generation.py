@@ -8,7 +8,7 @@ __all__ = ['Prompt', 'BATCH', 'encode_prompt', 'end_of_turn', 'stop_tokens', 'wh
 
 # %% ../../nbs/reference/inference/generation.ipynb #74a593bc
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, takewhile, tee
 from sys import maxsize
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.tokenizer import Tokenizer, opening_ids
-from .decoding import sample_tokens
+from .decoding import Steps, sample_tokens
 from .sampling import Sampling
 from ..messages import UserError
 
@@ -25,9 +25,10 @@ from ..messages import UserError
 Prompt = str | list[dict[str, Any]]  # text to continue, or the messages of a chat
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool = False) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool = False, new_document: bool = False) -> list[int]:
     if isinstance(prompt, str) and not chat:
-        return opening_ids(tokenizer) + tokenizer.encode(prompt) or [tokenizer.eos_id]
+        ids = tokenizer.encode(prompt)
+        return (opening_ids(tokenizer) or ([tokenizer.eos_id] if new_document or not ids else [])) + ids
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         raise UserError("A prompt is text, or a list of messages that each have a role and content.")
@@ -74,22 +75,19 @@ def _ending(prompt: Any, characters: int) -> Any:
     return [{key: _ending(value, characters) for key, value in turn.items()} for turn in prompt[:1] + prompt[start:]]
 
 
-def _last_ids(tokenizer: Tokenizer, prompt: Prompt, chat: bool, context: int) -> list[int]:
+def _last_ids(tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, context: int) -> list[int]:
     "The ids of `prompt` that fit the `context`. Ever more of its end is encoded, until they no longer change."
     characters, before = max(2**14, 4 * context), None
     while True:
         ending = _ending(prompt, characters)
-        ids = encode_prompt(tokenizer, ending, chat)[-context:]
+        ids = encode_prompt(tokenizer, ending, sampling.chat, sampling.new_document)[-context:]
         if ending == prompt or (ids == before and len(ids) == context):
             return ids
         characters, before = 2 * characters, ids
 
 
 def _request(tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, context: int) -> _Request:
-    ids = _last_ids(tokenizer, prompt, sampling.chat, context)
-    is_text = isinstance(prompt, str) and not sampling.chat
-    if sampling.new_document and is_text and prompt and not opening_ids(tokenizer):
-        ids = [tokenizer.eos_id, *ids][-context:]
+    ids = _last_ids(tokenizer, prompt, sampling, context)
     return _Request(ids, set(stop_tokens(tokenizer, sampling.stop_ids, sampling.chat or not isinstance(prompt, str))))
 
 # %% ../../nbs/reference/inference/generation.ipynb #ff5f6e3f
@@ -122,7 +120,13 @@ def until_stop(pieces: Iterable[str], stops: list[str]) -> Iterator[str]:
         yield held
 
 # %% ../../nbs/reference/inference/generation.ipynb #7a70c46d
-def _texts(model: Any, tokenizer: Tokenizer, batch: list[_Request], sampling: Sampling) -> list[Iterator[str]]:
+def _texts(
+    model: Any,
+    tokenizer: Tokenizer,
+    batch: list[_Request],
+    sampling: Sampling,
+    make_steps: Callable[..., Steps] | None = None,
+) -> list[Iterator[str]]:
     "The pieces of each request's text."
 
     def text(steps: Iterator[np.ndarray], row: int) -> Iterator[str]:
@@ -130,7 +134,7 @@ def _texts(model: Any, tokenizer: Tokenizer, batch: list[_Request], sampling: Sa
         pieces = whole_characters(tokenizer, takewhile(lambda token: token not in batch[row].stops, tokens))
         return until_stop(pieces, sampling.stop or [])
 
-    steps = sample_tokens(model, [request.ids for request in batch], sampling, tokenizer.vocab_size)
+    steps = sample_tokens(model, [request.ids for request in batch], sampling, tokenizer.vocab_size, make_steps)
     return [text(copy, row) for row, copy in enumerate(tee(steps, len(batch)))]
 
 # %% ../../nbs/reference/inference/generation.ipynb #5bab1d97
@@ -147,10 +151,12 @@ def generate(model: Any, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampli
     return texts
 
 # %% ../../nbs/reference/inference/generation.ipynb #4fde4bd8
-def stream(model: Any, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
+def stream(
+    model: Any, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, make_steps: Callable[..., Steps] | None = None
+) -> Iterator[str]:
     "The continuation of `prompt`, in pieces as they are made."
     request = _request(tokenizer, prompt, sampling, model.arch.context)
-    (pieces,) = _texts(model, tokenizer, [request], sampling)
+    (pieces,) = _texts(model, tokenizer, [request], sampling, make_steps)
     return chain.from_iterable(iter(lambda: _burst(model, pieces), []))  # not a generator, so a bad prompt fails here
 
 
