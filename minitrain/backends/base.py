@@ -90,6 +90,7 @@ class Backend(Devices, Modules, Protocol):
     def frozen_linear(self, x: Array, weight: Array) -> Array: ...  # keeps no copy in the type of `x`
     def quantized_parts(self, shape: tuple[int, int], bits: int, dtype: str) -> dict[str, Array]: ...  # declared
     def quantize(self, weight: np.ndarray, bits: int, dtype: str) -> dict[str, np.ndarray]: ...  # their values
+    def rounded(self, weight: np.ndarray, bits: int, dtype: str) -> np.ndarray: ...
     def quantized_linear(self, x: Array, parts: dict[str, Array], bits: int) -> Array: ...
     def add_linear(self, y: Array, x: Array, weight: Array, scale: float) -> Array: ...  # y + scale * linear
     def multiply_add(self, a: Array, b: Array, alpha: float, c: Array, beta: float) -> Array: ...  # αab + βc, batched

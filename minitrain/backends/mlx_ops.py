@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['xp', 'use_device', 'accelerated', 'precisions', 'memory', 'free_memory', 'reset_peak', 'out_of_memory', 'wait',
            'seed', 'selection', 'release_memory', 'threads', 'set_threads', 'frozen_linear', 'quantized_linear',
-           'quantize', 'quantized_parts', 'array', 'numpy', 'constant', 'attention', 'prepare_mask', 'Module',
-           'parameter', 'layer_list', 'weights', 'load', 'inference', 'recompute', 'cast', 'detach', 'arange', 'zeros',
-           'take', 'largest', 'top_indices', 'split', 'permute', 'write', 'singular_vectors', 'uniform', 'normal',
-           'random_key', 'activate', 'embed', 'linear', 'add_linear', 'multiply_add', 'rms_norm', 'layer_norm',
-           'rotation', 'rotation_at', 'rope', 'expert_matmul', 'head_loss', 'head_log_probs']
+           'quantize', 'quantized_parts', 'rounded', 'array', 'numpy', 'constant', 'attention', 'prepare_mask',
+           'Module', 'parameter', 'layer_list', 'weights', 'load', 'inference', 'recompute', 'cast', 'detach', 'arange',
+           'zeros', 'take', 'largest', 'top_indices', 'split', 'permute', 'write', 'singular_vectors', 'uniform',
+           'normal', 'random_key', 'activate', 'embed', 'linear', 'add_linear', 'multiply_add', 'rms_norm',
+           'layer_norm', 'rotation', 'rotation_at', 'rope', 'expert_matmul', 'head_loss', 'head_log_probs']
 
 # %% ../../nbs/reference/backends/mlx_ops.ipynb #9f8db848
 from collections.abc import Callable, Iterable, Iterator
@@ -35,7 +35,7 @@ out_of_memory, wait, seed = mlx_device.out_of_memory, mlx_device.wait, mlx_devic
 selection = mlx_device.selection
 release_memory, threads, set_threads = mlx_device.release_memory, mlx_device.threads, mlx_device.set_threads
 frozen_linear, quantized_linear = mlx_frozen.frozen_linear, mlx_frozen.quantized_linear
-quantize, quantized_parts = mlx_frozen.quantize, mlx_frozen.quantized_parts
+quantize, quantized_parts, rounded = mlx_frozen.quantize, mlx_frozen.quantized_parts, mlx_frozen.rounded
 array, numpy, constant = mlx_device.array, mlx_device.numpy, mlx_device.constant
 attention, prepare_mask = mlx_attention.attention, mlx_attention.prepare_mask
 
@@ -236,8 +236,9 @@ def _loss_and_gradients(
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         rows = hidden[part]
-        if d_hidden:  # in inference nothing depends on the gradients, so they are never computed
-            rows = mx.depends(rows, [total] if _inferring.get() else [total, d_weight, d_hidden[-1]])
+        if d_hidden:  # a gradient that nothing depends on is never computed, and a 16-bit head is frozen
+            gradients = [d_hidden[-1], d_weight] if weight.dtype == mx.float32 else d_hidden[-1:]
+            rows = mx.depends(rows, [total] if _inferring.get() else [total, *gradients])
         value, (d_rows, d_matrix) = mx.value_and_grad(partial(chunk_loss, part=part), (0, 1))(rows, weight)
         total, d_weight = total + value, d_weight + d_matrix
         d_hidden.append(d_rows)
@@ -248,19 +249,17 @@ def head_loss(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float 
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if len(hidden) <= _chunk_rows(weight):
         return _token_losses(hidden, weight, targets, cap).sum()
-    known = _loss_and_gradients(detach(hidden), detach(weight), targets, cap)
-    return known[0] if _inferring.get() else _known_gradients(hidden, weight, *map(detach, known))
+    loss, d_hidden, d_weight = map(detach, _loss_and_gradients(detach(hidden), detach(weight), targets, cap))
 
-# %% ../../nbs/reference/backends/mlx_ops.ipynb #64cc9105
-@mx.custom_function
-def _known_gradients(*arrays: mx.array) -> mx.array:
-    "Of (hidden, weight, loss, d_hidden, d_weight): the loss, as a function of the first two."
-    return arrays[2]
+    @mx.custom_function
+    def known(rows: mx.array, matrix: mx.array, value: mx.array) -> mx.array:
+        return value
 
+    @known.vjp
+    def gradients(inputs: tuple[mx.array, ...], scale: mx.array, output: mx.array) -> tuple[mx.array, ...]:
+        return (scale * d_hidden).astype(hidden.dtype), (scale * d_weight).astype(weight.dtype), mx.zeros_like(loss)
 
-@_known_gradients.vjp
-def _scaled_gradients(arrays: tuple[mx.array, ...], scale: mx.array, loss: mx.array) -> tuple[mx.array, ...]:
-    return *((scale * gradient).astype(gradient.dtype) for gradient in arrays[3:]), *map(mx.zeros_like, arrays[2:])
+    return loss if _inferring.get() else known(hidden, weight, loss)
 
 # %% ../../nbs/reference/backends/mlx_ops.ipynb #8c5ea3f8
 def head_log_probs(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float = 0.0) -> Any:
