@@ -61,11 +61,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--peers", choices=["all", "plain", "none"], default="all", help="plain skips compiled ones")
     parser.add_argument("--race", metavar="RECIPE", help="In place of all that, train this recipe from three seeds")
     parser.add_argument("--finetune", metavar="MODEL", help="Or tune this model on the instructions in --data")
+    parser.add_argument("--chats", type=int, choices=[160, 320], default=320, help="How many short chats to tune on")
     for name in ("valid", "tokenizer", "model", "minutes"):
         parser.add_argument(f"--{name}", help="For the race")
     given = vars(parser.parse_args(arguments))
     only, which, recipe = given.pop("only"), given.pop("peers"), given.pop("race")
-    pretrained = given.pop("finetune")
+    pretrained, count = given.pop("finetune"), given.pop("chats")
     with TemporaryDirectory() as folder:
         os.environ["MINITRAIN_CACHE"] = str(Path(folder, "cache"))
         if recipe:
@@ -75,7 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if not given["data"]:
                 raise UserError("--finetune needs a JSON file of instructions in --data.")
             tune = partial(
-                finetuning, Path(given["data"][0]), pretrained, scratch=Path(folder), with_peers=which != "none"
+                finetuning,
+                Path(given["data"][0]),
+                pretrained,
+                scratch=Path(folder),
+                with_peers=which != "none",
+                count=count,
             )
             sections = {backend: partial(tune, backend) for backend in ("torch", "mlx") if backend in sections}
         if unknown := set(only or ()) - sections.keys():

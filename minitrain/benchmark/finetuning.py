@@ -32,13 +32,16 @@ def _chat(records: list[dict[str, str]], system: str = "") -> Chat:
     return [{"role": role, "content": content} for role, content in turns.items() if content]
 
 
-def tasks(records: list[dict[str, str]]) -> dict[str, tuple[list[Chat], list[Chat]]]:
-    "Chats to train on, and chats to score."
+def tasks(records: list[dict[str, str]], count: int = 320) -> dict[str, tuple[list[Chat], list[Chat]]]:
+    "Chats to train on, `count` short ones or a twentieth as many long ones, and chats to score."
     if len(records) < 420:
         raise UserError("The fine-tuning benchmark needs at least 420 records.")
     short = [_chat([record]) for record in records]
     long = [_chat(records[start : start + 16], f"{start} is this list's number.") for start in range(0, 320, 16)]
-    return {"320 short chats": (short[:320], short[-100:]), "16 long chats": (long[:16], long[16:])}
+    return {
+        f"{count} short chats": (short[:count], short[-100:]),
+        f"{count // 20} long chats": (long[: count // 20], long[16:]),
+    }
 
 # %% ../../nbs/reference/benchmark/finetuning.ipynb #9ed04cdf
 def _records(chats: list[Chat]) -> list[dict[str, Chat]]:
@@ -64,10 +67,10 @@ def _score(model: str, chats: list[Chat]) -> float:
     return minitrain.load(model).evaluate(_records(chats))["loss"]
 
 
-def finetuning(data: Path, model: str, backend: str, scratch: Path, with_peers: bool = True) -> None:
+def finetuning(data: Path, model: str, backend: str, scratch: Path, with_peers: bool = True, count: int = 320) -> None:
     columns = "Task", "Trainer", "Training seconds", "Seconds in all", "Peak GB", "Held-out loss"
     table = Table(f"Fine-tuning {model} with LoRA on {backend}", *columns)
-    for number, (task, (chats, valid)) in enumerate(tasks(json.loads(data.read_bytes())).items()):
+    for number, (task, (chats, valid)) in enumerate(tasks(json.loads(data.read_bytes()), count).items()):
         table.row(task, "none", "", "", "", f"{fresh(_score, model, valid):.3f}")
         trainers: dict[str, list[Any]] = {"minitrain": ["finetuning:ours", backend, valid]}
         if with_peers:

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.nn.utils import value_and_grad
-from mlx.optimizers import AdamW, clip_grad_norm
+from mlx.optimizers import AdamW, clip_grad_norm, linear_schedule
 
 from ..backends import mlx_ops as B
 from .tools import Speed, seconds
 from ..messages import require
+from ..optim.groups import default_lr
 from ..optim.precision import DTYPES
 
 # %% ../../nbs/reference/benchmark/mlx_peers.ipynb #58a33db4
@@ -46,19 +48,23 @@ def training(folder: Path, config: dict[str, Any], compiled: bool) -> Speed:
 
 # %% ../../nbs/reference/benchmark/mlx_peers.ipynb #b79116d3
 def finetuning(model: str, chats: list[list[dict[str, str]]], out: Path) -> float:
-    "One pass of mlx-lm's own trainer, in batches of 8. Returns the seconds of training, and leaves a PEFT adapter."
+    "One pass of mlx-lm's own trainer, at our learning rate. Returns the seconds, and leaves a PEFT adapter."
     mlx_lm, tuner, datasets = (require(f"mlx_lm{name}", "benchmark") for name in ("", ".tuner", ".tuner.datasets"))
     network, tokenizer = mlx_lm.load(model)
     if not B.accelerated():  # there 16 bits are many times slower, and so is a compiled step
         network.set_dtype(mx.float32)
         mx.disable_compile()
+    mx.random.seed(0)
+    np.random.seed(0)  # for the order of its batches
     network.freeze()
     tuner.linear_to_lora_layers(network, len(network.layers), {"rank": 16, "scale": 2.0, "dropout": 0.0})
     data = datasets.CacheDataset(datasets.ChatDataset([{"messages": c} for c in chats], tokenizer, mask_prompt=True))
     out.mkdir()
-    settings = tuner.TrainingArgs(batch_size=8, iters=len(chats) // 8, adapter_file=out / "adapters.safetensors")
+    settings = tuner.TrainingArgs(batch_size=4, iters=len(chats) // 4, adapter_file=out / "adapters.safetensors")
+    lr = default_lr("adamw", network.args.hidden_size, pretrained=True, lora=True)
+    optimizer = AdamW(linear_schedule(lr, 0.0, settings.iters), bias_correction=True)
     with redirect_stdout(StringIO()):
-        taken = seconds(lambda: tuner.train(network, AdamW(2e-4), data, args=settings))
+        taken = seconds(lambda: tuner.train(network, optimizer, data, args=settings))
     trained: Any = mx.load(str(out / "adapters.safetensors"))
     renamed = {
         f"base_model.model.{name[:-1]}{name[-1].upper()}.weight": mx.contiguous(w.T) for name, w in trained.items()
