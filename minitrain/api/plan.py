@@ -6,6 +6,7 @@
 __all__ = ['plan']
 
 # %% ../../nbs/reference/api/plan.ipynb #5ad38b61
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from ..config.config import Config, gather
 from ..distributed.failure import noting_failure
 from ..distributed.placement import in_ranks, join, must_launch
-from ..models.model import parameter_count
+from ..models.model import parameter_count, shapes
 from ..models.saved import skeleton
 from ..optim.groups import state_bytes
 from ..planning.hardware import open_machine
@@ -26,18 +27,20 @@ from ..planning.timing import seconds_per_update
 def _report(plan: Plan, resident: int) -> dict[str, Any]:
     model = skeleton(plan.machine.B, plan.arch)
     options = plan.options()
+    groups, sizes = plan.setup(model).groups, shapes(model)
     passes = plan.length.passes(plan.corpus)
     shown = ("model", "layers", "dim", "seq_len", "batch_size", "steps", "optimizer", "lr")
     return {name: options[name] for name in shown} | {
         "vocab_size": plan.arch.vocab_size,
         "parameters": parameter_count(model),
+        "trained_parameters": sum(math.prod(sizes[name]) for name in groups),
         "tokens": plan.length.tokens,
         "passes": passes and round(passes, 3),
         "processes": plan.machine.world.size,
         "precision": plan.hardware.precision,
         "micro_batch_size": plan.hardware.micro_batch_size,
         "activation_checkpointing": plan.hardware.activation_checkpointing,
-        "optimizer_bytes": state_bytes(model, plan.setup(model).groups),
+        "optimizer_bytes": state_bytes(model, groups),
         "process_bytes": resident,
         "memory_bytes": round(resident + plan.hardware.memory_needed),
     }

@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .run import Run
+from .run import Run, device_model
 from .starting import checked_request, with_own_folder, written_checkpoints
+from ..callbacks.profile import note_peak
 from ..callbacks.samples import show_last_sample, with_prompt
 from ..callbacks.standard import sample_prompt, user_callbacks
 from ..config.config import Config, gather
@@ -22,6 +23,7 @@ from ..config.model import family
 from ..distributed.failure import noting_failure
 from ..distributed.placement import in_ranks, join, must_launch, shard_count
 from ..hub import RUNS
+from ..inference import generation
 from ..messages import UserError, on_command_line
 from ..planning.hardware import open_machine, release_memory
 from ..planning.plan import Plan
@@ -56,6 +58,7 @@ def _train(given: dict[str, Any], callbacks: Sequence[Callback], launched: bool 
     can_sample = first_process and shard_count(plan.config, machine.world) <= 1
     if run.finished and plan.config.sample_tokens and can_sample and not stop.number:
         _print_sample(plan)
+        note_peak(plan.out, machine.B.memory().peak)
         machine.B.release_memory()
     return run, stop
 
@@ -66,11 +69,12 @@ def _open_run(config: Config) -> Run:
 
 def _print_sample(plan: Plan) -> None:
     config, run = plan.config, _open_run(plan.config)
-    if plan.arch.tuning:
-        run._hold_as_trained(plan.arch.tuning, plan.hardware.precision)
     if family(run.saved.arch.model).generates:
-        prompt = sample_prompt(plan.corpus)
-        continuation = run.generate(prompt, max_tokens=config.sample_tokens, seed=config.seed, chat=False)
+        tuning = plan.arch.tuning  # widened to fp32, frozen weights may take more memory than training did
+        hardware = run.hardware.but(precision=plan.hardware.precision) if tuning else run.hardware
+        model, prompt = device_model(run.saved, hardware, tuning), sample_prompt(plan.corpus)
+        sampling = run.sampling(max_tokens=config.sample_tokens, seed=config.seed, chat=False)
+        [continuation] = generation.generate(model, run.saved.tokenizer, [prompt], sampling)
         show_last_sample(with_prompt(prompt, continuation))
 
 

@@ -15,6 +15,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -25,7 +26,7 @@ from ..config.data import EVALUATION_OPTIONS, DataOptions
 from ..config.model import TuningOptions
 from ..config.training import HardwareOptions
 from ..inference.sampling import Sampling
-from ..messages import UserError, on_command_line, require, say, silence
+from ..messages import UserError, on_command_line, require, say, short, short_bytes, silence
 from ..signals import Terminated
 
 # %% ../../nbs/reference/cli/commands.ipynb #c027f5ba
@@ -45,7 +46,13 @@ def train(**given: Any) -> int:
 
 def plan(**given: Any) -> None:
     "Tell what `train` would do, and the memory and time that it would take."
-    print(json.dumps(minitrain.plan(**given), indent=1))
+    report = minitrain.plan(**given)
+    print(json.dumps(report, indent=1), flush=True)
+    size = f"{short(report['parameters'])} parameters"
+    if report["trained_parameters"] < report["parameters"]:
+        size += f", {short(report['trained_parameters'])} of them trained"
+    memory, duration = short_bytes(report["memory_bytes"]), timedelta(seconds=round(report["seconds"]))
+    say(f"{size}. Training takes about {memory} on each device, and {duration} (h:mm:ss).")
 
 
 def preview(examples: int, **given: Any) -> None:

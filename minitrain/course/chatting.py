@@ -22,6 +22,8 @@ from ..api.train import train
 from .stories import quizzes
 from .text import Texts
 from ..data.chatml import CHATML_TOKENS
+from ..data.examples import encode_examples
+from ..data.records import Example
 from ..data.tokenizer import Tokenizer, learn_bpe
 
 # %% ../../nbs/reference/course/chatting.ipynb #abd11e72
@@ -47,11 +49,11 @@ Chats = list[dict[str, Any]]
 def chat_batch(chats: Chats, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     "`ids` and `targets` for questions with their answers. Only an answer and its end are counted."
     ids, targets = [], []
-    for chat in chats:
-        prompt = tokenizer.encode_chat(chat["messages"][:1], add_generation_prompt=True)
-        answer = [*tokenizer.encode(chat["messages"][1]["content"]), tokenizer.eos_id]
-        ids.append(torch.tensor(prompt + answer[:-1]))
-        targets.append(torch.tensor([-1] * (len(prompt) - 1) + answer))
+    for example in encode_examples([Example(chat["messages"]) for chat in chats], tokenizer):
+        tokens, counted = torch.tensor(example.ids), torch.tensor(example.counted)
+        last = counted.nonzero().max()
+        ids.append(tokens[:last])
+        targets.append(tokens.where(counted, -1)[1 : last + 1])
     return pad_sequence(ids, True, tokenizer.eos_id), pad_sequence(targets, True, -1)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .generation_config import exported_stop_tokens
+from .generation_config import exported_stop_tokens, exported_tokenizer
 from .gguf_vocabulary import add_vocabulary
 from .huggingface_config import config_of
 from .huggingface_export import export_dtype, narrowed
@@ -166,7 +166,7 @@ def write_gguf(saved: SavedModel, out: Path, dtype: str | None = None) -> Path:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_context(writer, saved.arch, kind)
     _add_settings(writer, saved.arch)
-    add_vocabulary(writer, saved.tokenizer, saved.arch.vocab_size)
+    add_vocabulary(writer, exported_tokenizer(saved), saved.arch.vocab_size)
     _add_generation(writer, saved)
     extra = _add_rope(writer, saved.arch) if saved.arch.positions == "rope" else {}
     shapes = {name: stored.shape(saved.shapes) for name, stored in tensors.items()}

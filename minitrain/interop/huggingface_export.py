@@ -19,7 +19,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ..data.tokenizer import opening_ids
-from .generation_config import exported_stop_tokens, generation_config_of
+from .generation_config import exported_stop_tokens, exported_tokenizer, generation_config_of
 from .huggingface_config import config_of
 from .layout import Stored, layout, mixtral_name
 from .staging import clear_killed_exports, staged
@@ -145,8 +145,9 @@ def write_huggingface(
         warning = f"mlx-lm does not implement this model's {' and '.join(settings)}: run it with transformers."
         say(warning)
         card += f"\n{warning}\n"
-    eos = saved.tokenizer.eos_id
-    bos_ids = opening_ids(saved.tokenizer)
+    tokenizer = exported_tokenizer(saved)
+    eos = tokenizer.eos_id
+    bos_ids = opening_ids(tokenizer)
     stops = exported_stop_tokens(saved)
     tokens = {"bos_token_id": bos_ids[0] if bos_ids else eos, "eos_token_id": stops if len(stops) > 1 else eos}
     generation = generation_config_of(saved.sampling) | tokens | {"pad_token_id": eos}
@@ -154,5 +155,5 @@ def write_huggingface(
         _write_json(folder / "config.json", config | tokens)
         _write_json(folder / "generation_config.json", generation)
         (folder / "README.md").write_text(card, "utf-8")
-        saved.tokenizer.save(folder)
+        tokenizer.save(folder)
         _write_weights(saved, tensors, folder, dtype)

@@ -57,12 +57,13 @@ def tuning_for(config: Config, start: SavedModel | None) -> Tuning | None:
     dtype = frozen.dtype if frozen and as_imported else "float32"
     if not config.lora:
         return Tuning(dtype, config.freeze or [])
+    assert config.lora_rank and config.lora_alpha
     earlier = start.adapter.tuning if start and start.adapter else Tuning()
     return Tuning(
         dtype,
         config.freeze or earlier.freeze,
-        config.lora_rank or RANK,
-        config.lora_alpha or 2 * RANK,
+        config.lora_rank,
+        config.lora_alpha,
         config.lora_targets or earlier.targets,
         int(config.quantize[0]) if config.quantize else None,
     )
