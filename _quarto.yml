@@ -14,7 +14,7 @@ format:
     include-after-body: docs/tables.html
     html-math-method: mathml # the browser draws it, with no script from elsewhere
 
-filters: [docs/readme.lua, docs/title.lua]
+filters: [docs/readme.lua, docs/title.lua, docs/code.lua]
 
 website:
   page-navigation: true
