@@ -76,6 +76,11 @@ class Calm(Stack):
     def blocks(self) -> list[Any]:
         return [*self.layers, *self.head.layers]
 
+    def pair_bytes(self) -> tuple[int, int]:
+        if self.salience is None:
+            return 0, 12  # the contrastive term, which validation always reports
+        return 5 * self.arch.heads, 32 + 4 * self.arch.heads  # under a bias, every head's scores are written out
+
     def role(self, name: str, shape: tuple[int, ...]) -> Role:
         frozen = name.startswith("autoencoder.") and self.options.freeze_autoencoder
         return "frozen" if frozen else self.autoencoder.role(name, shape)

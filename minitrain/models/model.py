@@ -53,6 +53,10 @@ class Model(Layer):
         "The repeated layers, which are compiled and sharded one by one."
         return []
 
+    def pair_bytes(self) -> tuple[int, int]:
+        "For tables with an entry for each pair of positions: what each layer keeps, and what is needed once."
+        return 0, 0
+
     def role(self, name: str, shape: tuple[int, ...]) -> Role:
         if len(shape) < 2:
             return "vector"

@@ -34,11 +34,18 @@ def working_bytes(model: Model, trained: list[int], width: int, sharded_weights:
     logits = 2**30 if model.B.accelerated() and model.arch.vocab_size > 4096 else 2**24
     return casts + scratch + logits
 
-# %% ../../nbs/reference/training/memory_details.ipynb #8810e062
+# %% ../../nbs/reference/training/memory_details.ipynb #698956d3
+def _plain_attention_bytes(model: Model, length: int, width: int) -> tuple[float, float]:
+    per_query, on_torch = width * model.arch.heads * length, model.B.xp.__name__ == "torch"
+    if length > LONGEST_DENSE:
+        return 0, (2 + width) * length * TORCH_TILE if on_torch else 6 * per_query * MLX_TILE
+    keeps_scores = not on_torch or (not model.B.accelerated() and length <= 512)
+    return 1.25 * per_query * length if keeps_scores else 0, 0
+
+
 def attention_bytes(model: Model, seq_len: int, width: int) -> tuple[float, float]:
     "For one row with numbers of `width` bytes: what each layer keeps, and what the running one needs beyond that."
-    per_query, on_torch = width * model.arch.heads * seq_len, model.B.xp.__name__ == "torch"
-    if seq_len > LONGEST_DENSE:
-        return 0, (2 + width) * seq_len * TORCH_TILE if on_torch else 6 * per_query * MLX_TILE
-    keeps_scores = not on_torch or (not model.B.accelerated() and seq_len <= 512)
-    return 1.25 * per_query * seq_len if keeps_scores else 0, 0
+    length = seq_len // model.chunk_size
+    kept, passing = _plain_attention_bytes(model, length, width)
+    kept_by_pair, passing_by_pair = model.pair_bytes()
+    return max(kept, kept_by_pair * length**2), max(passing, passing_by_pair * length**2)
