@@ -6,6 +6,7 @@ import gzip
 import json
 import random
 import sys
+from collections import Counter
 
 import pytest
 from test_data import NUMBERED, build, trained_on
@@ -91,7 +92,10 @@ def test_keys_and_credentials_are_skipped_and_named_unless_given_by_name(tmp_pat
     assert sorted(read(tmp_path)) == sorted(read(f"{tmp_path}/**/*")) == sorted(INNOCENT.values())
     build(tmp_path)
     assert f"Skipped, with keys or credentials: {', '.join(sorted(SECRETS))}" in capsys.readouterr().err
-    assert read(tmp_path / "backup.txt") == [SECRETS["backup.txt"]]
+    assert read(tmp_path / "database.yml") == [SECRETS["database.yml"].replace("\r", "")]
+    assert NOISE not in read(tmp_path / "backup.txt")[0]
+    assert read({"path": tmp_path / "backup.txt", "keep_secrets": True}) == [SECRETS["backup.txt"]]
+    assert read({"path": tmp_path / "keys", "keep_secrets": True}) == ["anything"]
     with pytest.raises(UserError, match=r"no text files.*credentials \(server.PEM\)"):
         read(tmp_path / "keys")
 
@@ -128,6 +132,35 @@ def test_one_file_in_another_encoding_gets_a_remedy_of_its_own(tmp_path, encodin
     with pytest.raises(UserError, match="old.txt.*Save this file as utf-8, or leave it out with `exclude`"):
         read(tmp_path)
     assert read(tmp_path, exclude="old.txt") == ["Zoë"]
+
+
+@pytest.mark.parametrize(
+    "name, content, encoding",
+    [
+        ("new.txt", "Zoë", "cp1252"),
+        ("new.csv", "\ufefftext\nTea", "cp1252"),
+        ("new.txt", "." * (formats.BLOCK - 1) + "ë", "latin-1"),
+        ("new.jsonl", '{"text": "日本"}', "shift_jis"),
+        ("new.txt", "Teas", "utf-16-le"),
+    ],
+    ids=range(5),
+)
+def test_an_encoding_that_would_garble_a_utf_8_file_is_refused(tmp_path, name, content, encoding):
+    old = "日本" if encoding == "shift_jis" else "Café"
+    fill(tmp_path, {name: content, "old/a.txt": old.encode(encoding), "old/b.txt": "Tea".encode(encoding)})
+    for data in tmp_path, tmp_path / name:
+        with pytest.raises(UserError, match=f"would garble: {name}. .*a source of its own"):
+            read(data, encoding=encoding)
+    sources = open_sources({"path": tmp_path / "old", "encoding": encoding}, DataOptions())
+    assert list(sources[0].documents(Counter())) == [old, "Tea"]
+
+
+def test_empty_files_are_named(tmp_path, capsys):
+    empty = {"a.txt": "", "b.txt": "\ufeff", "c.csv": "id,text\n", "d.json": "[]", "e.txt.gz": gzip.compress(b"")}
+    fill(tmp_path, empty | {f"story{number}.txt": f"{number} {STORY}" for number in range(4)})
+    for data in tmp_path, sorted(tmp_path.iterdir()):
+        build(data)
+        assert f"Skipped, empty: {', '.join(empty)}" in capsys.readouterr().err
 
 
 def test_exclude_takes_globs_in_every_way_of_naming_files(tmp_path, monkeypatch):
@@ -188,6 +221,22 @@ def test_a_tsv_gives_its_rows_with_quoting_or_without(tmp_path, texts):
     with open(tmp_path / "a.tsv", "w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows(rows)
     assert read(tmp_path) == texts
+
+
+@pytest.mark.parametrize("texts", [['"It opens', "and never closes"], ['"Well," she said.', '"Yes"', "Plain"]])
+def test_a_tsv_of_one_column_gives_its_rows_with_quoting_or_without(tmp_path, texts):
+    assert read(fill(tmp_path, {"a.tsv": "\r\n".join(["text", *texts])})) == texts
+    texts = [*texts, "two\nlines"]
+    with open(tmp_path / "a.tsv", "w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([text] for text in ["text", *texts])
+    assert read(tmp_path) == texts
+
+
+def test_a_tsv_of_one_column_with_two_readings_is_refused(tmp_path):
+    fill(tmp_path, {"a.tsv": 'text\n"It opens\ngoes on\nand closes"\n'})
+    with pytest.raises(UserError, match="a.tsv, line 4.*one row or several.*`format`"):
+        read(tmp_path)
+    assert read(tmp_path, format="csv") == ["It opens\ngoes on\nand closes"]
 
 
 def test_format_csv_settles_the_quoting(tmp_path):

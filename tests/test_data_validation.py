@@ -6,9 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from distributed_helpers import StopAt
 from test_data import NUMBERED, build, held_out, trained_on
 from test_data_folders import fill
 
+import minitrain
 from minitrain.data import formats
 from minitrain.messages import UserError
 
@@ -140,6 +142,34 @@ def test_documents_that_are_also_in_valid_are_not_trained_on(tmp_path, capsys):
     assert "also in `valid` are left out" in capsys.readouterr().err
     assert trained_on(build(books, valid=books)) == [*BOOKS.values()]
     assert "all of books is also in `valid`" in capsys.readouterr().err
+
+
+def test_a_source_that_lies_wholly_in_valid_is_not_trained_on(tmp_path, capsys):
+    fill(tmp_path, BOOKS)
+    paths = [tmp_path / "z.txt", tmp_path / "a.txt"]  # as `--data *.txt --valid z.txt` gives
+    corpus = build(paths, valid=tmp_path / "z.txt", weights=[1, 2])
+    assert (trained_on(corpus), held_out(corpus)) == ([BOOKS["a.txt"]], [BOOKS["z.txt"]])
+    assert "Not training on z.txt" in capsys.readouterr().err
+    old = build(paths, valid={"data": ["v"]}, weights=[1, 2]).stream(8, 0).state(5)
+    del old["description"]["version"], old["description"]["validation text"]
+    corpus.stream(8, 0).restore(old)
+    assert "z.txt, which is also in `valid`, is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("data, valid", [(["z.txt", "a.txt"], "z.txt"), (["a.txt"], ".")])
+def test_a_run_whose_data_and_valid_overlap_scores_unseen_text_and_resumes(tiny, tmp_path, capsys, data, valid):
+    books = fill(tmp_path / "books", BOOKS)
+    options = tiny | {"data": [books / name for name in data], "valid": books / valid, "weights": [1] * len(data)}
+    minitrain.train(**options, out=tmp_path / "run", callbacks=[StopAt(5)])
+    run = minitrain.train(resume=True, out=tmp_path / "run")
+    assert "Validation loss" in capsys.readouterr().err
+    assert run.metrics[-1]["valid_tokens"] == run.evaluate()["tokens"] == len(BOOKS["z.txt"]) + 1
+
+
+def test_a_loss_on_the_training_text_is_not_called_a_validation_loss(tiny, tmp_path, capsys):
+    minitrain.train(**tiny | {"data": NUMBERED, "valid": NUMBERED}, out=tmp_path)
+    said = capsys.readouterr().err
+    assert "Loss on text that was trained on" in said and "Validation loss" not in said
 
 
 @pytest.mark.parametrize("case", FORMAT_1)

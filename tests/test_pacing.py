@@ -79,6 +79,15 @@ def test_a_stopped_run_keeps_its_decisions_and_its_promise(timed, tmp_path):
     np.testing.assert_equal(arrays(run.path), arrays(unbroken.path))
 
 
+def test_a_resume_announces_the_first_plan_and_what_has_become_of_it(timed, tmp_path, capsys):
+    stopped = minitrain.train(**timed, callbacks=[Machine(0.2), StopAt(28)], out=tmp_path)
+    (first,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Training: about")]
+    steps = stopped.config["steps"]
+    minitrain.train(resume=True, out=tmp_path, callbacks=[Machine(0.2), StopAt(29)])
+    said = capsys.readouterr().err
+    assert first in said and f"changed to about {steps} updates" in said
+
+
 def test_a_fast_machine_stops_at_the_most_passes(timed, tmp_path, monkeypatch):
     monkeypatch.setattr("minitrain.planning.defaults.most_passes", lambda pretrained: 0.2)
     run = minitrain.train(**timed, callbacks=[Machine(0.02)], out=tmp_path)

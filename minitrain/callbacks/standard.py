@@ -67,7 +67,7 @@ class WriteConfig(Callback):
 
 def stored_options(plan: Plan) -> dict[str, Any]:
     "Every option, with sources in a form that opens from any directory."
-    sources = {"data": [part.source.spec for part in plan.corpus.train], "valid": plan.corpus.valid_specs}
+    sources = {"data": [source.spec for source in plan.corpus.sources], "valid": plan.corpus.valid_specs}
     return portable(plan.options() | sources | {"resume": False, "resume_from": None})
 
 

@@ -154,11 +154,7 @@ def _validation_shard(
         (folder / REMOVED).write_text(json.dumps(trained.removed - before))
 
     shard = _tokenized(split, tokenizer, options, documents, trained.digest)
-    removed = json.loads((shard.folder / REMOVED).read_text())
-    if removed and not shard.bytes:
-        say(f"Warning: {split.source.name} repeats itself, so all of its validation text is also trained on.")
-        return _plain_shard(split, tokenizer, options), 0
-    return shard, removed
+    return shard, json.loads((shard.folder / REMOVED).read_text())
 
 # %% ../../nbs/reference/data/corpus.ipynb #638ee749
 def remarks(survey: Survey, shard: Shard) -> list[str]:
@@ -224,6 +220,8 @@ class Corpus:
     valid: list[Split]  # the text of `validation`
     removed: dict[str, int]  # bytes of each source's validation split that are also trained on, and so not scored
     reported: set[int] = field(default_factory=set)  # row lengths whose overflow the user has heard of
+    sources: list[Source] = field(default_factory=list)  # as given: those of `train`, and any that `valid` took
+    scores_training_text: bool = False  # for want of any other
 
     @property
     def tokens(self) -> int | None:
@@ -233,6 +231,12 @@ class Corpus:
     def passes(self, rows: float, seq_len: int) -> float | None:
         "How often so many rows go through the text, which padding makes longer. None with a stream."
         return self.tokens and rows / sum(layout.count for layout in self.layouts(seq_len))
+
+    @property
+    def left_out(self) -> list[Source]:
+        "The sources that lie wholly in `valid`."
+        trained = {split.source.name for split in self.train}
+        return [source for source in self.sources if source.name not in trained]
 
     @property
     def has_examples(self) -> bool:
@@ -249,7 +253,7 @@ class Corpus:
         "The `spec` of each source in the option `valid`, if that was given."
         if self.options.valid is None:
             return None
-        return [source.spec for source in validation_sources([self.train[0].source], self.options)]
+        return [source.spec for source in validation_sources(self.sources, self.options)]
 
     def validation_rows(self, seq_len: int, limit: int | None = None) -> dict[str, Iterator[Rows]]:
         "The validation rows of each source: all, or about `limit` in total, with the sources in the same proportions."
@@ -282,6 +286,7 @@ class Corpus:
             valid=self.valid,
             trimmed=self.removed,
             has_bos=bool(opening_ids(self.tokenizer)),
+            left_out=self.left_out,
         )
         return Stream(readers, weights, options.stop, description, upgrader)
 
@@ -321,9 +326,14 @@ def _with_own_split(train: list[Split], valid: list[Split], tokenizer: Tokenizer
         _report(split.source, shard, "to train on")
     trained = TrainedText([shard.folder / HASHES for shard in shards])
     validation, removed = {}, {}
+    repeats_itself = False
     for split in valid:
         name = split.source.name
         shard, size = _validation_shard(split, held.get(name), trained, tokenizer, options)
+        if size and not shard.bytes:
+            say(f"Warning: {name} repeats itself, so all of its validation text is also trained on.")
+            shard, size = _plain_shard(split, tokenizer, options), 0
+            repeats_itself = True
         validation[name] = _validation_set(split, shard, tokenizer, options)
         if size:
             removed[name] = size
@@ -332,7 +342,9 @@ def _with_own_split(train: list[Split], valid: list[Split], tokenizer: Tokenizer
     )
     say(f"Held out {short(sum(text.tokens for text in validation.values()))} tokens for validation{shared}")
     hashes = {hash for split in valid for hash in split.spans}
-    return Corpus(train, shards, validation, hashes, tokenizer, options, valid, removed)
+    return Corpus(
+        train, shards, validation, hashes, tokenizer, options, valid, removed, scores_training_text=repeats_itself
+    )
 
 
 def whole_sets(splits: list[Split], verb: str, tokenizer: Tokenizer, options: DataOptions) -> dict[str, ValidationSet]:
@@ -349,15 +361,17 @@ def _with_given_split(train: list[Split], valid: list[Split], tokenizer: Tokeniz
     for split, shard in zip(train, shards):
         _report(split.source, shard, "to train on")
     validation = whole_sets(valid, "for validation", tokenizer, options)
-    hashes = np.unique(np.concatenate([split.source.survey.hashes for split in valid]))
+    hashes = np.unique(np.concatenate([split.hashes for split in valid]))
+    corpus = Corpus(train, shards, validation, set(hashes.tolist()), tokenizer, options, valid, removed={})
+    for splits, verb, other in (train, "training on", "valid"), (valid, "scoring", "data"):
+        for split in splits:
+            if copies := len(split.source.survey.hashes) - len(split.hashes):
+                say(f"Not {verb} {plural(copies, 'document')} of {split.source.name} that `{other}` also has")
     for split in train:
-        name = split.source.name
-        copies = int(contains(hashes, split.source.survey.hashes).sum())
-        if split.spans:
-            say(f"Not training on {plural(copies, 'document')} of {name} that `valid` also has")
-        elif copies:
-            say(f"Warning: all of {name} is also in `valid`, so its loss will look too good.")
-    return Corpus(train, shards, validation, set(hashes.tolist()), tokenizer, options, valid, removed={})
+        if contains(hashes, split.hashes).any():
+            corpus.scores_training_text = True
+            say(f"Warning: all of {split.source.name} is also in `valid`, so its loss is that of the training text.")
+    return corpus
 
 # %% ../../nbs/reference/data/corpus.ipynb #85f64242
 def check_fields(sources: list[Source]) -> None:
@@ -381,7 +395,10 @@ def prepare(sources: list[Source], tokenizer: Tokenizer, options: DataOptions) -
     ):
         tokenizer.chat_template = tokenizer.chatml  # so that it is saved with the model that learns it
     tokenize_splits = _with_own_split if options.valid is None else _with_given_split
-    return tokenize_splits(train, valid, tokenizer, options)
+    corpus = replace(tokenize_splits(train, valid, tokenizer, options), sources=sources)
+    for source in corpus.left_out:
+        say(f"Not training on {source.name}, all of which is also in `valid`")
+    return corpus
 
 
 def prepare_evaluation(data: Any, tokenizer: Tokenizer, options: DataOptions) -> dict[str, ValidationSet]:

@@ -8,11 +8,13 @@ __all__ = ['VERSION', 'Description', 'masks_prompts', 'describe', 'upgrade', 'up
 # %% ../../nbs/reference/data/description.ipynb #b399e449
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
 from ..config.data import DataOptions
+from .documents import WITH_KEY
 from .inventory import CREDENTIALS
 from .records import Example
 from .sources import Source
@@ -58,7 +60,8 @@ def _digest_with_keys(source: Source) -> str | None:
         return None
     wanted = {*inventory.files, *inventory.skipped[CREDENTIALS]}
     files = [file for file in inventory.found if file in wanted]
-    return take_survey(source.name, lambda skipped: inventory.reader.documents(files, skipped), None).digest
+    reader = replace(inventory.reader, selection=replace(inventory.reader.selection, keep_secrets=True))
+    return take_survey(source.name, lambda skipped: reader.documents(files, skipped), None).digest
 
 
 def _has_passages(split: Split) -> bool:
@@ -107,6 +110,9 @@ def upgrade(
             elif before["text"] == _digest_with_keys(source):
                 revisions.append(f"the key files in {source.name} are skipped")
                 excused = ["text", "number of documents", "number of training characters"]
+            elif any(WITH_KEY in reason for reason in source.survey.skipped):
+                revisions.append(f"the keys in {source.name} are left out")
+                excused = ["text", "number of documents", "number of training characters"]
         elif valid[0].is_validation:  # the run holds out its own
             resized = before["number of training characters"] != after["number of training characters"]
             if resized or source.name in trimmed or _has_passages(split):
@@ -118,7 +124,8 @@ def upgrade(
         sources.append(before | {name: after[name] for name in excused})
     for split in valid:
         inventory = split.source.inventory
-        if not split.is_validation and inventory and (inventory.notes or CREDENTIALS in inventory.skipped):
+        is_revised = split.spans or (inventory and (inventory.notes or CREDENTIALS in inventory.skipped))
+        if is_revised and not split.is_validation:
             revisions.append(f"the validation text in {split.source.name} is read differently")
     return saved | {"version": VERSION, "sources": sources, "validation text": now["validation text"]}, revisions
 
@@ -130,9 +137,13 @@ def upgrade_rows(
     valid: list[Split],
     trimmed: Collection[str],
     has_bos: bool,
+    left_out: list[Source],
 ) -> tuple[Description, list[str]]:
     "`upgrade`, with the ways in which the same text now gives other rows."
+    in_valid = {source.survey.digest for source in left_out}
+    saved = saved | {"sources": [source for source in saved["sources"] if source["text"] not in in_valid]}
     saved, revisions = upgrade(saved, now, train, valid, trimmed)
+    revisions += [f"{source.name}, which is also in `valid`, is left out" for source in left_out]
     if any(split.source.survey.has_examples for split in train):
         return saved | {"seq_len": now["seq_len"]}, ["examples are kept whole, in rows that hold them", *revisions]
     return saved, ["each text starts with BOS", *revisions] if has_bos else revisions

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COMPRESSIONS', 'FORMATS', 'BINARY', 'UTF_16', 'EXCLUDED', 'Skipped', 'extension', 'open_bytes', 'open_text',
-           'encoding_advice', 'is_excluded', 'find_files']
+           'is_utf_8', 'encoding_advice', 'would_garble', 'is_excluded', 'find_files']
 
 # %% ../../nbs/reference/data/files.ipynb #72242e7a
 import bz2
@@ -67,12 +67,38 @@ def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
         raise UserError(f"{place} is not {encoding} text. {encoding_advice(encoding)}") from None
 
 
+def is_utf_8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
 def encoding_advice(encoding: str) -> str:
     "What to do about one file in another encoding, without harm to the others."
+    apart = 'a source of its own, as in {path = "old/", encoding = "cp1252"}'
+    if is_utf_8(encoding):
+        return (
+            "Save this file as utf-8, or leave it out with `exclude`. If every file has one other encoding, such as "
+            f"cp1252 or utf-16, name it with `encoding`. If only some do, make them {apart}."
+        )
     return (
-        f"Save this file as {encoding}, or leave it out with `exclude`. The option `encoding` (cp1252, utf-16, ...) "
-        "applies to every file, so use it only if all are saved that way."
+        "`encoding` applies to every file. Leave it out, and save as utf-8 the files that need it, "
+        f"or make those {apart}."
     )
+
+
+def would_garble(path: Path, encoding: str) -> bool:
+    "Whether the file is UTF-8, and `encoding` would give other text. One such as cp1252 takes nearly any bytes."
+    if is_utf_8(encoding):
+        return False
+    is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))  # which garbles even ASCII
+    with open_bytes(path) as file:
+        blocks = iter(lambda: file.read(1 << 20), b"")
+        block = next((block for block in blocks if is_wide or not block.isascii()), b"")
+        block += file.readline(1 << 20)
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(block, final=len(block) < 2 << 20)
+    except UnicodeError:
+        return False
+    return bool(text) and (not is_wide or "\0" not in text and "".join(text.split()).isprintable())
 
 
 def _undecodable_line(path: Path, codec: str) -> int:

@@ -319,6 +319,26 @@ def _is_unquoted(path: Path, encoding: str, columns: int) -> bool:
                     stray_quote = True
     return stray_quote
 
+# %% ../../nbs/reference/data/formats.ipynb #059cffdf
+def _is_unquoted_column(path: Path, encoding: str) -> bool:
+    if not _is_unquoted(path, encoding, 1):
+        return False
+    spanning = None  # the line on which the first such cell ends
+    with open_text(path, encoding) as file:
+        rows = csv.reader(_lines(file, path), delimiter="\t", strict=True)
+        try:
+            for cell in chain.from_iterable(rows):
+                if "\n" in cell and '"' in cell:
+                    return False
+                if "\n" in cell:
+                    spanning = spanning or rows.line_num
+        except csv.Error:
+            return True
+    raise UserError(
+        f"{path}, line {spanning}: a quotation mark closes one that an earlier line opens, so these lines may be one "
+        "row or several. If they are one, set `format` to csv. If each line is a row, add a second column."
+    )
+
 # %% ../../nbs/reference/data/formats.ipynb #bda81b5b
 def _csv(
     file: TextIO, path: Path, encoding: str, wanted: Collection[str], notes: list[str], always_quoted: bool
@@ -340,7 +360,10 @@ def _csv(
         rows = csv.reader(chain(above[-1:], lines), **dialect)
         header = _header(next(rows), lines, path, wanted, place)
         before = len(above) + rows.line_num  # the number of the first line after the header
-        if separator == "\t" and len(header) > 1 and not always_quoted and _is_unquoted(path, encoding, len(header)):
+        may_be_bare = separator == "\t" and not always_quoted
+        if may_be_bare and (
+            _is_unquoted(path, encoding, len(header)) if len(header) > 1 else _is_unquoted_column(path, encoding)
+        ):
             dialect["quoting"] = csv.QUOTE_NONE
             notes.append(
                 "Read each line as a row, with its quotation marks as text (`format` csv reads them as quoting)"

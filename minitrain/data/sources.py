@@ -43,6 +43,7 @@ class SourceOptions(Options):
     text_field: list[str] | None = option(None, "The field with the text; of several, the first that a record has")
     fields: dict[str, str] | None = option(None, "Its name for each of our fields")
     rendered: bool = option(False, "Its texts are chats that are laid out already")
+    keep_secrets: bool = option(False, "Train on its keys and credentials too")
     limit: int = option(0, "Most documents to read", least=0, most=10**15)
     repeat: int = option(0, "Most passes", least=0, most=10**6)
     min_length: int = option(0, "Skip documents with fewer characters", least=0, most=1_000_000)
@@ -72,7 +73,7 @@ class SourceOptions(Options):
         "Which records become documents."
         text_fields = tuple(map(field_name, self.text_field or ["auto"]))
         renamed = {field_name(ours): field_name(theirs or "") for ours, theirs in (self.fields or {}).items()}
-        return Selection(text_fields, self.min_length, self.limit, renamed, self.rendered)
+        return Selection(text_fields, self.min_length, self.limit, renamed, self.rendered, self.keep_secrets)
 
 # %% ../../nbs/reference/data/sources.ipynb #c49003b2
 @dataclass

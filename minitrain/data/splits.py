@@ -67,6 +67,12 @@ class Split:
         return held if self.is_validation else int(survey.lengths.sum()) - held
 
     @cached_property
+    def hashes(self) -> np.ndarray:
+        "Of the documents that it has whole, if it is not `is_validation`."
+        hashes = self.source.survey.hashes
+        return hashes[~np.isin(hashes, np.fromiter(self.spans, np.uint64))]
+
+    @cached_property
     def digest(self) -> str:
         "Equal for the same text."
         return xxhash.xxh3_128_hexdigest(repr([self.source.survey.digest, self.spans, self.is_validation]).encode())
@@ -106,14 +112,30 @@ class Split:
             others.append("".join(other_side))
 
 # %% ../../nbs/reference/data/splits.ipynb #037c8ad3
-def _without_copies(source: Source, valid_hashes: np.ndarray) -> Split:
-    "All but the documents with these sorted hashes. A source that has no others is meant to be trained on."
-    survey = source.survey
-    is_copy = contains(valid_hashes, survey.hashes)
-    if is_copy.all():
-        return Split(source)
-    copies = zip(survey.hashes[is_copy].tolist(), survey.lengths[is_copy].tolist())
-    return Split(source, {hash: [(0, length)] for hash, length in copies})
+def _hashes(sources: list[Source]) -> np.ndarray:
+    return np.unique(np.concatenate([source.survey.hashes for source in sources]))
+
+
+def _without_copies(sources: list[Source], others: list[Source]) -> list[Split]:
+    "`sources` without the documents that `others` have. One that has nothing else is left out."
+    hashes = _hashes(others)
+    splits = []
+    for source in sources:
+        survey = source.survey
+        is_copy = contains(hashes, survey.hashes)
+        copies = zip(survey.hashes[is_copy].tolist(), survey.lengths[is_copy].tolist())
+        if not is_copy.all():
+            splits.append(Split(source, {hash: [(0, length)] for hash, length in copies}))
+        elif source.rest:  # a stream cannot do without its first shard
+            splits.append(Split(source))
+    return splits
+
+
+def _apart(sources: list[Source], given: list[Source]) -> tuple[list[Split], list[Split]]:
+    "What both have is not trained on, unless that leaves nothing. Then it is not scored, unless the two are the same."
+    if train := _without_copies(sources, given):
+        return train, [*map(Split, given)]
+    return [*map(Split, sources)], _without_copies(given, sources) or [*map(Split, given)]
 
 
 def split_sources(sources: list[Source], options: DataOptions) -> tuple[list[Split], list[Split]]:
@@ -121,9 +143,7 @@ def split_sources(sources: list[Source], options: DataOptions) -> tuple[list[Spl
     if options.valid is not None:
         if options.valid_fraction:
             raise UserError("Give either `valid` or `valid_fraction`.")
-        given = validation_sources(sources, options)
-        valid_hashes = np.unique(np.concatenate([source.survey.hashes for source in given]))
-        return [_without_copies(source, valid_hashes) for source in sources], [*map(Split, given)]
+        return _apart(sources, validation_sources(sources, options))
     spans = hold_out([source.survey for source in sources], options.valid_fraction)
     held = np.sort(np.fromiter(spans, np.uint64))
     train = []

@@ -134,7 +134,9 @@ class Stream:
                 "It goes on from its position, and validation losses from here on do not compare with earlier ones"
             )
             say(f"This run began under an earlier version. Since then, {'; '.join(revisions)}. {outcome}.")
-        for reader, saved in zip(self.readers, state["readers"]):
+        kept = {source["name"] for source in description["sources"]}  # an upgrade may leave some out
+        states = zip(state["description"]["sources"], state["readers"])
+        for reader, saved in zip(self.readers, [saved for source, saved in states if source["name"] in kept]):
             reader.restore(saved)
 
     def close(self) -> None:

@@ -91,7 +91,8 @@ def _conclude(trainer: Trainer, plan: Plan) -> None:
     scored = f", on {short(last['valid_tokens'])} tokens" if last.get("valid_tokens") else ""  # may be a sample
     before = "" if initial is None else f" (before training, {initial:.4f})"
     loss = f"{last['valid_loss']:.4f}{bits}{scored}{before}"
-    say(f"Trained for {last['seconds']:.1f} s. Validation loss {loss}. The run is in {out}")
+    kind = "Loss on text that was trained on" if plan.corpus.scores_training_text else "Validation loss"
+    say(f"Trained for {last['seconds']:.1f} s. {kind} {loss}. The run is in {out}")
     _remark_on_few_examples(plan)
     if best and best.is_clear and checkpoint_path(out, best.step).exists():
         say(f"The best checkpoint is {best}. That is the one that load, generate, eval and export take.")
@@ -115,6 +116,8 @@ def execute(plan: Plan, callbacks: Sequence[Callback] = ()) -> Trainer:
         if checkpoint:
             restore(trainer, checkpoint)
             say(f"Resuming at step {trainer.step:,} from {checkpoint.folder}")
+            if plan.config.pacing and plan.config.steps != plan.length.steps:
+                say(f"To keep to its time, the run has since changed to about {plan.config.steps:,} updates.")
             if checkpoint.manifest["finished"]:
                 anew = spelled(init_from="RUN", data="PATH", out="NEW")
                 say(f"This run is finished. To train it further, start a new one: {anew}.")

@@ -44,17 +44,20 @@ def held_out_text(checkpoint: Checkpoint, tokenizer: Tokenizer, options: DataOpt
     recorded = checkpoint.manifest["data"]["description"]
     if options.valid:
         splits = [*map(Split, open_validation(options.valid, options))]
-        texts, now = whole_sets(splits, "to evaluate", tokenizer, options), describe([], splits, options)
-    else:
-        corpus = prepare(open_sources(options.data, options), tokenizer, options)
-        texts, now = corpus.validation, describe(corpus.train, corpus.valid, options)
-        if "version" not in recorded:
-            recorded, revisions = upgrade(recorded, now, corpus.train, corpus.valid, corpus.removed)
-            if revisions or _digests(recorded) != _digests(now):
-                raise UserError(f"This run held out other text than its sources give today. {_REMEDY}")
+        digest = describe([], splits, options)["validation text"]
+        if recorded.get("validation text") in (None, digest):
+            return whole_sets(splits, "to evaluate", tokenizer, options)
+        if None in options.data:  # else `valid` may have lost documents that were trained on
+            raise UserError(f"This run's validation text has changed, or had text of a Python object. {_REMEDY}")
+    corpus = prepare(open_sources(options.data, options), tokenizer, options)
+    now = describe(corpus.train, corpus.valid, options)
+    if "version" not in recorded:
+        recorded, revisions = upgrade(recorded, now, corpus.train, corpus.valid, corpus.removed)
+        if revisions or _digests(recorded) != _digests(now):
+            raise UserError(f"This run held out other text than its sources give today. {_REMEDY}")
     if recorded.get("validation text") not in (None, now["validation text"]):
         raise UserError(f"This run's text has changed since it was trained, and with it what is held out. {_REMEDY}")
-    return texts
+    return corpus.validation
 
 
 def _digests(description: Description) -> list[str]:
