@@ -166,8 +166,19 @@ def test_a_run_whose_data_and_valid_overlap_scores_unseen_text_and_resumes(tiny,
     assert run.metrics[-1]["valid_tokens"] == run.evaluate()["tokens"] == len(BOOKS["z.txt"]) + 1
 
 
-def test_a_loss_on_the_training_text_is_not_called_a_validation_loss(tiny, tmp_path, capsys):
-    minitrain.train(**tiny | {"data": NUMBERED, "valid": NUMBERED}, out=tmp_path)
+def test_passages_of_valid_that_are_trained_on_are_not_scored_unless_they_are_few(tiny, tmp_path):
+    few = BOOKS["z.txt"] + BOOKS["a.txt"][:999]
+    fill(tmp_path, BOOKS | {"few.txt": few, "half.txt": BOOKS["z.txt"] + BOOKS["a.txt"]})
+    assert scored(build(tmp_path / "a.txt", valid=tmp_path / "few.txt")) == [few]
+    (text,) = scored(build(tmp_path / "a.txt", valid=tmp_path / "half.txt"))
+    assert text.startswith(BOOKS["z.txt"][:-200]) and len(text) < len(BOOKS["z.txt"]) + 200
+    run = minitrain.train(**tiny | {"data": tmp_path / "a.txt"}, valid=tmp_path / "half.txt", out=tmp_path / "run")
+    assert run.metrics[-1]["valid_tokens"] == run.evaluate()["tokens"] == len(text) + 1
+
+
+@pytest.mark.parametrize("data, valid", [(NUMBERED, NUMBERED), ([BOOKS["a.txt"]], [BOOKS["a.txt"][-3000:]])])
+def test_a_loss_on_the_training_text_is_not_called_a_validation_loss(tiny, tmp_path, capsys, data, valid):
+    minitrain.train(**tiny | {"data": data, "valid": valid}, out=tmp_path)
     said = capsys.readouterr().err
     assert "Loss on text that was trained on" in said and "Validation loss" not in said
 

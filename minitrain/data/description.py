@@ -45,12 +45,17 @@ def _describe_source(split: Split, options: DataOptions) -> Description:
     return facts | ({"revision": source.settings.revision, "limit": source.settings.limit} if source.rest else {})
 
 
-def describe(train: list[Split], valid: list[Split], options: DataOptions) -> Description:
-    "The text of a run, and how its sources are mixed."
+def describe(
+    train: list[Split], valid: list[Split], options: DataOptions, trimmed: Collection[str] = ()
+) -> Description:
+    "The text of a run, and how its sources are mixed. `trimmed` names the validation texts that have lost passages."
+    parts = [split.digest for split in valid]
+    if options.valid is not None:  # which then no longer follows from `valid` alone
+        parts += ["trimmed" for _ in trimmed]
     return {
         "version": VERSION,
         "sources": [_describe_source(split, options) for split in train],
-        "validation text": xxhash.xxh3_128_hexdigest(" ".join(split.digest for split in valid).encode()),
+        "validation text": xxhash.xxh3_128_hexdigest(" ".join(parts).encode()),
     }
 
 # %% ../../nbs/reference/data/description.ipynb #784a9bcc
@@ -124,7 +129,8 @@ def upgrade(
         sources.append(before | {name: after[name] for name in excused})
     for split in valid:
         inventory = split.source.inventory
-        is_revised = split.spans or (inventory and (inventory.notes or CREDENTIALS in inventory.skipped))
+        is_read_anew = inventory and (inventory.notes or CREDENTIALS in inventory.skipped)
+        is_revised = is_read_anew or split.spans or split.source.name in trimmed
         if is_revised and not split.is_validation:
             revisions.append(f"the validation text in {split.source.name} is read differently")
     return saved | {"version": VERSION, "sources": sources, "validation text": now["validation text"]}, revisions

@@ -47,10 +47,10 @@ def held_out_text(checkpoint: Checkpoint, tokenizer: Tokenizer, options: DataOpt
         digest = describe([], splits, options)["validation text"]
         if recorded.get("validation text") in (None, digest):
             return whole_sets(splits, "to evaluate", tokenizer, options)
-        if None in options.data:  # else `valid` may have lost documents that were trained on
-            raise UserError(f"This run's validation text has changed, or had text of a Python object. {_REMEDY}")
+        if None in options.data:  # else `valid` may have lost text that was trained on
+            raise UserError(f"This run's validation text has changed, or overlaps a Python object. {_REMEDY}")
     corpus = prepare(open_sources(options.data, options), tokenizer, options)
-    now = describe(corpus.train, corpus.valid, options)
+    now = describe(corpus.train, corpus.valid, options, corpus.removed)
     if "version" not in recorded:
         recorded, revisions = upgrade(recorded, now, corpus.train, corpus.valid, corpus.removed)
         if revisions or _digests(recorded) != _digests(now):
