@@ -10,8 +10,7 @@ from typing import Any
 
 from ..backends.base import Array
 from ..models.model import Terms
-from .base import Objective, hidden_states
-from ..training.counted import counted_only
+from .base import Objective, counted_only, hidden_states
 
 # %% ../../nbs/reference/objectives/next_token.ipynb #3eaa2b01
 class NextToken(Objective):
