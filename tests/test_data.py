@@ -204,9 +204,18 @@ def test_a_long_document_gets_the_ids_of_the_whole(tmp_path, learn):
     assert tokens[1:-1].tolist() == tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
 
 
-def test_a_tokenizer_that_drops_characters_is_reported(capsys):
-    prepare_evaluation({"data": ["abc ßßß"]}, sentencepiece_like(["abc"]), DataOptions())
-    assert "cannot spell all of texts" in capsys.readouterr().err
+def test_a_tokenizer_that_drops_characters_is_refused(tmp_path):
+    tokenizer = sentencepiece_like(["abc"])
+    with pytest.raises(UserError, match="cannot spell 50% of the characters in texts, such as 'ß'"):
+        prepare_evaluation({"data": ["abc ßßß"]}, tokenizer, DataOptions())
+    tokenizer.save(tmp_path)
+    with pytest.raises(UserError, match="cannot spell"):
+        build({"data": ["abc ßßß"]}, valid={"data": ["cab"]}, tokenizer=tmp_path)
+
+
+def test_a_tokenizer_that_only_composes_accents_is_not_refused(capsys):
+    prepare_evaluation({"data": ["cafe\u0301 " * 9]}, sentencepiece_like(["caf\u00e9"]), DataOptions())
+    assert "respells texts" in capsys.readouterr().err
 
 
 def test_large_ids_survive(tmp_path):

@@ -23,7 +23,7 @@ from minitrain.data.tokenizer import Tokenizer, byte_tokenizer, learn_bpe
 from minitrain.messages import UserError
 
 TEXTS = [f"Story {number:04} is told here." for number in range(1200)]
-SMALL = {"shard_mb": 0.002, "packing": "padded"}  # 80 stories a shard
+SMALL = {"shard_mb": 0.002, "packing": "padded"}  # 84 stories a shard
 
 
 def json_lines(texts):
@@ -67,6 +67,30 @@ def test_a_stream_gives_every_document_once_and_never_a_held_out_one(hub, write)
     stream.close()
     assert held and sorted(seen) == sorted(text for text in TEXTS[:1120] + TEXTS[:80] if text not in held)
     assert stream.last_row == len(seen) and seen[100:150] != sorted(seen[100:150])
+
+
+@pytest.mark.parametrize("valid, held", [("tales/stories", 84), (TEXTS[:200], 200), (TEXTS[:1150], 1150)])
+def test_a_stream_whose_start_is_in_valid_is_trained_on_from_there(hub, capsys, valid, held):
+    publish(hub)
+    corpus = build("tales/stories", valid=valid, repeat=2, **SMALL)
+    assert not corpus.scores_training_text and "Not training on the start of stories" in capsys.readouterr().err
+    stream = corpus.stream(32, 0)
+    rows, state = all_rows(stream), stream.state(60)
+    stream.close()
+    assert held_out(corpus) == TEXTS[:held] and sorted(documents_in(corpus, rows)) == sorted(2 * TEXTS[held:])
+    resumed = build([corpus.sources[0].spec], valid=valid, repeat=2, **SMALL).stream(32, 0)
+    resumed.restore(state)
+    assert (resumed.rows(60, 40)["ids"] == rows["ids"][60:100]).all()
+    resumed.close()
+
+
+def test_a_stream_that_is_all_in_valid_trains_on_its_first_shard_and_scores_the_rest(hub):
+    publish(hub)
+    corpus = build("tales/stories", valid=TEXTS, repeat=1, **SMALL)
+    stream = corpus.stream(32, 0)
+    seen = documents_in(corpus, all_rows(stream))
+    stream.close()
+    assert (sorted(seen), held_out(corpus)) == (TEXTS[:84], TEXTS[84:])
 
 
 @pytest.mark.parametrize("write", [parquet, json_lines])

@@ -17,9 +17,11 @@ from test_data import build
 import minitrain
 from minitrain.api.preview import marked
 from minitrain.cli.commands import main
+from minitrain.config.config import Config
 from minitrain.data.tokenizer import byte_tokenizer
 from minitrain.inference.generation import encode_prompt
 from minitrain.messages import UserError
+from minitrain.planning.examples import example_batch
 
 BRIEF = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token if m.role == 'assistant' else ' ' }}"
 BRIEF += "{% endfor %}{{ 'a:' if add_generation_prompt }}"
@@ -288,6 +290,21 @@ def test_examples_that_cannot_fit_are_counted_and_no_answer_lacks_its_question(c
     assert "row of 10, 1 lose their end, and 1 are left out" in capsys.readouterr().err
     with pytest.raises(UserError, match="Every prompt in texts is longer than a row of 2. A `seq_len` of 23"):
         corpus.stream(2, 0)
+
+
+@pytest.mark.parametrize("short, whole", [(30, True), (300, False)])
+def test_a_giant_is_disregarded_only_if_it_is_under_one_in_a_hundred(short, whole):
+    corpus = build([*sums(short), {"prompt": "p", "completion": "c" * 5000}], valid={"data": ["v"]})
+    assert (example_batch(corpus, Config(), None, 1)[0] > 5000) == whole
+
+
+def test_many_examples_lose_their_end_only_to_a_seq_len_that_was_given():
+    records = [{"prompt": f"{n}", "completion": "c" * (200 if n < 3 else 20)} for n in range(20)]
+    corpus = build(records, valid={"data": ["v"]})
+    with pytest.raises(UserError, match="3 of the 20 examples in texts are longer than the 64 tokens"):
+        example_batch(corpus, Config(), 64, 1)
+    assert example_batch(corpus, Config(seq_len=64), 64, 1)[0] == 64
+    assert example_batch(build(records[2:], valid={"data": ["v"]}), Config(), 64, 1)[0] == 64
 
 
 @pytest.mark.parametrize("apart", [False, True])

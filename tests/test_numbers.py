@@ -6,14 +6,17 @@ import math
 import random
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from test_data import build
 
 import minitrain
 from minitrain import Callback, UserError
+from minitrain.callbacks.validation import Validate
 from minitrain.cli.commands import main
 from minitrain.diagnostics.checks import StopAt
 
@@ -179,6 +182,30 @@ def test_an_overfitted_run_gives_its_best_and_says_so(overfitted, memorising, tm
     options = {"valid": memorising["valid"], "seq_len": 32, "steps": 1, "sample_tokens": 0, "out": tmp_path / "next"}
     further = minitrain.train(memorising["data"], init_from=path, **options)
     assert further.metrics[0]["initial_valid_loss"] == pytest.approx(losses[best], abs=1e-4)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_fine_tuning_that_only_harms_gives_the_model_that_it_began_with(overfitted, memorising, tmp_path, capsys, lora):
+    options = {"valid": memorising["valid"], "init_from": overfitted.path, "lora": lora, "lr": 0.01, "steps": 30}
+    options |= {"eval_every": 10, "save_every": 5, "sample_tokens": 0, "backend": "torch", "out": tmp_path / "run"}
+    minitrain.train({"data": ["ab" * 300]}, **options, callbacks=[StopAt(15)])
+    run = minitrain.train({"data": ["ab" * 300]}, resume=True, out=tmp_path / "run")
+    said = capsys.readouterr().err
+    assert "The best checkpoint is step 0, from before training" in said and "validation loss worse" in said
+    before = overfitted.evaluate(memorising["valid"])["loss"]
+    exported = minitrain.load(run.export(tmp_path / "hf"))
+    assert run.step == 0 and exported.evaluate(memorising["valid"])["loss"] == pytest.approx(before, abs=1e-4)
+    assert minitrain.load(run.path, checkpoint="last").evaluate()["loss"] > before + 0.03
+    assert "best: step 0" in legend(run.plot())
+
+
+@pytest.mark.parametrize("held, loss, step", [(30, 2.01, 5), (30, 2.2, 0), (2, 2.2, 5), (2, 3.0, 0)])
+def test_a_few_examples_must_be_much_worse_to_undo_a_fine_tune(tmp_path, held, loss, step):
+    records = [{"prompt": f"{n}", "completion": "c"} for n in range(40)]
+    validate = Validate(build(records[held:], valid=records[:held]), 8, None, 1, tmp_path, pretrained=True)
+    validate.best = {"step": 0, "loss": 2.0}
+    validate.compare(SimpleNamespace(step=5), loss)
+    assert validate.best["step"] == step
 
 
 def test_checkpoint_chooses_another(overfitted, tmp_path, capsys):

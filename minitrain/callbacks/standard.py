@@ -144,7 +144,16 @@ def standard_callbacks(plan: Plan, trainer: Trainer) -> list[Callback]:
     pace = Pace(read_decisions(config), plan.time_limit)
     sample_rows = math.ceil(intervals.eval_tokens / seq_len)
     sharded = config.strategy != "ddp"
-    validate = Validate(plan.corpus, seq_len, intervals.eval_every, sample_rows, plan.out, config.patience, sharded)
+    validate = Validate(
+        plan.corpus,
+        seq_len,
+        intervals.eval_every,
+        sample_rows,
+        plan.out,
+        config.patience,
+        sharded,
+        bool(config.init_from),
+    )
     save = make_save(plan, pace, best=lambda: validate.best["step"])
     early_save = SaveBeforeEvaluation(save)
     callbacks = [KeepDevice(trainer.engine.B), StopOnSignal(), pace, *trainer.callbacks]

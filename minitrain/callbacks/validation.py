@@ -62,9 +62,10 @@ class Validate(Callback):
         run: Path,
         patience: int | None = None,
         sharded: bool = False,
+        pretrained: bool = False,
     ):
         self.corpus, self.seq_len, self.every, self.patience = corpus, seq_len, every, patience
-        self.run, self.sharded = run, sharded
+        self.run, self.sharded, self.pretrained = run, sharded, pretrained
         self.all_rows = sum(text.count(seq_len) for text in corpus.validation.values())
         self.rows = min(rows, self.all_rows)
         self.best: dict[str, Any] = {"step": None, "loss": None}
@@ -107,6 +108,8 @@ class Validate(Callback):
             trainer.end_early()
         if trainer.step == 0:
             self.initial_loss = self.sample_loss(trainer)
+            if self.pretrained:
+                self.best, self.best_rows = {"step": 0, "loss": self.initial_loss}, self.rows
         if self.best["step"] is not None:
             loss = trainer.engine.world.first(self.stored_best_loss(trainer))
             self.best = self.best | {"loss": loss} if math.isfinite(loss) else {"step": None, "loss": None}
@@ -135,8 +138,16 @@ class Validate(Callback):
             found = self.report(trainer, self.last_rows(trainer)) | {"valid_sample_loss": found["valid_loss"]}
         trainer.note(**found, best_step=self.best["step"], best_valid_loss=self.best["loss"])
 
+    @property
+    def loss_to_beat(self) -> float:
+        "A trained step takes the place of step 0 unless it is clearly worse, which a few examples can hardly show."
+        step, loss = self.best["step"], self.best["loss"]
+        if step == 0:
+            return loss + (0.25 if self.corpus.few_examples else 0.01) * max(1, abs(loss))
+        return math.inf if step is None else loss
+
     def compare(self, trainer: Trainer, loss: float) -> None:
-        if math.isfinite(loss) and (self.best["loss"] is None or loss < self.best["loss"]):
+        if math.isfinite(loss) and loss < self.loss_to_beat:
             self.best = {"step": trainer.step, "loss": loss}
             self.since_best = 0
         else:

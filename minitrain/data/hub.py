@@ -103,9 +103,9 @@ class Remote:
                 self.position = json.loads(json.dumps({"bookmark": self._dataset.state_dict(), "documents": taken}))
                 return
 
-    def save_start(self, folder: Path, characters: int | None) -> None:
+    def save_start(self, folder: Path, characters: int | None, start: Position = START) -> None:
         "Keep the first shard's text: validation and the tokenizer are made from it."
-        save_documents(folder, lambda skipped: self.read(START, characters, skipped))
+        save_documents(folder, lambda skipped: self.read(start, characters, skipped))
         (folder / "position.json").write_text(json.dumps(self.position))
         self.disconnect()
 

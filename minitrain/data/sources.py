@@ -13,7 +13,7 @@ import sysconfig
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,7 +24,7 @@ from .cache import cache_folder, cached, entry_name, is_entry
 from .documents import Document, Selection, load_documents, save_documents
 from .files import Skipped, find_files, is_excluded
 from .formats import Records, field_name
-from .hub import Remote, hub_name, open_hub
+from .hub import START, Position, Remote, hub_name, open_hub
 from .inventory import CREDENTIALS, FileReader, Inventory, key_files, stamp
 from .records import EXTRAS, FIELDS
 from .survey import Survey, take_survey
@@ -87,6 +87,7 @@ class Source:
     stamp: Callable[[], Any] | None = None  # cheap, and changes whenever the documents may have
     inventory: Inventory | None = None  # of its files
     rest: Remote | None = None
+    advanced: Callable[[], "Source | None"] = lambda: None  # the stream without these documents, if it has more
     out: Path | None = None  # the run's own folder
     validation: tuple[Any, list["Source"]] | None = None  # the option `valid`, and the sources that it gave
 
@@ -177,18 +178,32 @@ def _from_object(name: str, settings: SourceOptions, cache: Path, items: Iterabl
     return Source(name, settings, lambda skipped: load_documents(Path(scratch.name), skipped), cache)
 
 # %% ../../nbs/reference/data/sources.ipynb #5940efc3
-def _from_remote(name: str, settings: SourceOptions, cache: Path, remote: Remote, options: DataOptions) -> Source:
+def _from_remote(
+    name: str, settings: SourceOptions, cache: Path, remote: Remote, options: DataOptions, start: Position = START
+) -> Source:
     characters = int(options.shard_mb * 1e6) if options.streaming else None
     scratch = None if remote.identity else TemporaryDirectory(prefix="minitrain-")
     entry = entry_name("fetched", remote.identity, repr(settings.selection), characters)
+    if start != START:
+        entry = entry_name("fetched", entry, start)
 
     def folder() -> Path:
         return (Path(scratch.name) if scratch else cache) / entry
 
-    cached(folder(), lambda draft: remote.save_start(draft, characters))
+    cached(folder(), lambda draft: remote.save_start(draft, characters, start))
     rest = remote if remote.load_start(folder()) else None
     version = None if scratch else lambda: entry
-    return Source(name, settings, lambda skipped: load_documents(folder(), skipped), cache, version, rest=rest)
+
+    @lru_cache
+    def advanced() -> Source | None:
+        if remote.second is None:
+            return None
+        later = _from_remote(name, settings, cache, replace(remote), options, remote.second)
+        return later if any(True for _ in later.documents(Counter())) else None
+
+    return Source(
+        name, settings, lambda skipped: load_documents(folder(), skipped), cache, version, rest=rest, advanced=advanced
+    )
 
 # %% ../../nbs/reference/data/sources.ipynb #7ff6b432
 def _from_python(name: str, settings: SourceOptions, options: DataOptions) -> Source:

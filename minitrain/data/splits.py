@@ -121,13 +121,13 @@ def _without_copies(sources: list[Source], others: list[Source]) -> list[Split]:
     hashes = _hashes(others)
     splits = []
     for source in sources:
+        while contains(hashes, source.survey.hashes).all() and (later := source.advanced()):
+            source = later  # a stream cannot do without a first shard, so it starts at its next
         survey = source.survey
         is_copy = contains(hashes, survey.hashes)
         copies = zip(survey.hashes[is_copy].tolist(), survey.lengths[is_copy].tolist())
         if not is_copy.all():
             splits.append(Split(source, {hash: [(0, length)] for hash, length in copies}))
-        elif source.rest:  # a stream cannot do without its first shard
-            splits.append(Split(source))
     return splits
 
 

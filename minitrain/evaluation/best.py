@@ -24,7 +24,8 @@ class Best(NamedTuple):
         return self.latest_loss - self.loss > 0.01 * max(1, abs(self.loss))
 
     def __str__(self) -> str:
-        return f"step {self.step:,} (validation loss {self.loss:.4f}, against {self.latest_loss:.4f} at the latest)"
+        when = f"step {self.step:,}" if self.step else "step 0, from before training"
+        return f"{when} (validation loss {self.loss:.4f}, against {self.latest_loss:.4f} at the latest)"
 
 
 def sample_loss(record: Record) -> float | None:

@@ -44,7 +44,7 @@ def _draw_run(axis: Any, records: list[Record], x: str, color: str) -> tuple[dic
     if final:
         lines["valid loss, on more text"] = _draw_points(axis, final, color=color, marker="D", ms=4, ls="", mfc="none")
     if best := best_of(records):
-        point = [(record[x], best.loss) for record in records if record["step"] == best.step]
+        point = [(record[x], best.loss) for record in records if record["step"] == best.step] or initial
         lines[f"best: step {best.step:,}"] = _draw_points(axis, point, color=color, marker="*", ms=11, ls="")
     in_view = training[len(training) // 20 :] + validation[len(validation) // 20 :] + final
     return lines, [loss for _, loss in in_view]

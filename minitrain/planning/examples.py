@@ -16,6 +16,7 @@ from ..data.corpus import Corpus
 from ..data.packing import common_prefix, pack
 from ..data.shards import Shard
 from ..data.sources import Source
+from ..messages import UserError, spelled
 from .defaults import examples_per_update
 
 # %% ../../nbs/reference/planning/examples.ipynb #751899a9
@@ -30,7 +31,7 @@ def longest_example(shards: Iterable[Shard], context: int | None) -> int:
     if not sizes:
         return 0
     lengths = np.concatenate(sizes)
-    usual = max(4096, np.quantile(lengths, 0.99))
+    usual = max(4096, np.quantile(lengths, 0.99, method="higher"))
     return int(min(lengths[lengths <= usual].max(), context or math.inf))
 
 
@@ -76,6 +77,18 @@ def fitting_seq_len(corpus: Corpus, least: float, context: int | None, multiple:
     return min(paddings, key=paddings.__getitem__)
 
 
+def _check_ends(corpus: Corpus, seq_len: int) -> None:
+    "An example that is cut has no end to learn. With many of them, the model would not learn to finish an answer."
+    for split, shard in zip(corpus.train, corpus.shards):
+        lengths = np.diff(shard.starts)[shard.firsts >= 0]
+        if (cut := int((lengths > seq_len).sum())) > len(lengths) / 10:
+            raise UserError(
+                f"{cut:,} of the {len(lengths):,} examples in {split.source.name} are longer than the {seq_len:,} "
+                f"tokens that suit this model, and would lose their end. The longest has {lengths.max():,}. "
+                f"Shorten them, take a model with a longer context, or cut them with {spelled(seq_len=seq_len)}."
+            )
+
+
 def example_batch(corpus: Corpus, config: Config, context: int | None, multiple: int) -> tuple[int, int]:
     "The sequence length and the batch size for a corpus of examples: those of `config`, or else ours."
     groups = _groups(corpus)
@@ -84,4 +97,6 @@ def example_batch(corpus: Corpus, config: Config, context: int | None, multiple:
     tokens = examples_per_update(count) * sum(int(lengths.sum()) for _, lengths in groups) / count  # in an update
     rows = config.batch_size or max(1, round(tokens / max(SHORT_ROW, longest_example(corpus.shards, context))))
     seq_len = config.seq_len or fitting_seq_len(corpus, prefix + tokens / rows, context, multiple)
+    if not config.seq_len and seq_len == context:
+        _check_ends(corpus, seq_len)
     return seq_len, config.batch_size or max(1, round(tokens / max(seq_len - prefix, seq_len / 2)))
