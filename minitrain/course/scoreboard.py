@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -74,9 +74,9 @@ def _saved_lines(folder: Path) -> Iterator[Line]:
 
 
 class Scoreboard:
-    "The lines of one chapter. It shows them below the best line of each earlier chapter."
+    "The lines of one chapter, below the best line of each earlier chapter. An elective comes after them all."
 
-    def __init__(self, chapter: int):
+    def __init__(self, chapter: int | Literal["elective"]):
         self.chapter = chapter
         self.lines: dict[str, Line] = {}
 
@@ -96,8 +96,9 @@ class Scoreboard:
 
     def table(self) -> list[list[str]]:
         best: dict[int, Line] = {}
+        here = math.inf if self.chapter == "elective" else self.chapter
         for line in _saved_lines(Path()):
-            if line["chapter"] < self.chapter and line["text"] == Loaded.source:
+            if line["chapter"] != "elective" and line["chapter"] < here and line["text"] == Loaded.source:
                 best[line["chapter"]] = min(line, best.get(line["chapter"], line), key=lambda x: x["bits_per_byte"])
         lines = [*(best[chapter] for chapter in sorted(best)), *self.lines.values()]
         shown = ABILITIES if Loaded.source == "stories" else ()
