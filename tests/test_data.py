@@ -19,6 +19,7 @@ from minitrain.data import corpus as corpus_module
 from minitrain.data.cache import cache_size, clear_cache
 from minitrain.data.corpus import make_tokenizer, prepare, prepare_evaluation, tokenize
 from minitrain.data.order import BLOCK, Mixture, shuffled
+from minitrain.data.shards import SPELT, Shard, write_shard
 from minitrain.data.sources import open_sources
 from minitrain.data.tokenizer import Tokenizer, byte_tokenizer, learn_bpe
 from minitrain.messages import UserError
@@ -216,6 +217,17 @@ def test_a_tokenizer_that_drops_characters_is_refused(tmp_path):
 def test_a_tokenizer_that_only_composes_accents_is_not_refused(capsys):
     prepare_evaluation({"data": ["cafe\u0301 " * 9]}, sentencepiece_like(["caf\u00e9"]), DataOptions())
     assert "respells texts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batch", [1, 20_000, 10**6])
+def test_a_shard_is_each_document_encoded_alone_wherever_the_batches_end(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr("minitrain.data.shards.BATCH", batch)
+    documents = ["", "Zoë", "long " * 8000, "", "", *map(str, range(100)), "<|im_start|>", ""]
+    write_shard(tmp_path, documents, byte_tokenizer(), mask_prompts=False)
+    shard, ids = Shard(tmp_path), [[*document.encode(), 256] for document in documents]
+    assert shard.tokens.tolist() == [256, *(id for document in ids for id in document)]
+    assert shard.starts.tolist() == [0, *np.cumsum([*map(len, ids)])]
+    assert (shard.bytes, shard.notes) == (len("".join(documents).encode()), {SPELT: 1})
 
 
 def test_large_ids_survive(tmp_path):

@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from .credentials import SHORT, key_passages, without_keys
 from .formats import RECORD_LIMIT, LongText, NoText, Records, field_name, too_long
-from .records import Example, Skip, as_text, read_record
+from .records import Example, Skip, as_text, read_record, sole_field
 from ..messages import UserError, progress_stream
 
 # %% ../../nbs/reference/data/documents.ipynb #2e2b1e01
@@ -30,19 +30,27 @@ Document = str | LongText | Example
 
 
 @lru_cache(maxsize=64)
-def _names(keys: tuple[Any, ...]) -> list[str]:
-    return [field_name(key) for key in keys]
+def _layout(keys: tuple[Any, ...], text_fields: tuple[str, ...], has_renamed: bool) -> tuple[list[str], Any]:
+    "The names of `keys`, and the key of the `sole_field`. The records of a source mostly share these."
+    names = [field_name(key) for key in keys]
+    name = sole_field(names, text_fields, has_renamed)
+    return names, None if name is None else dict(zip(names, keys))[name]
 
 
 def as_document(
     record: Any, place: str, text_fields: Sequence[str] = ("auto",), fields: dict[str, str] | None = None
 ) -> Document:
     "The document in `record`, or `Skip`. An error names the `place`."
-    if isinstance(record, LongText):
-        return record
+    document: str | Example
     try:
-        if isinstance(record, dict | Mapping):  # `dict` is far quicker to check
-            document = read_record(dict(zip(_names(tuple(record)), record.values())), text_fields, fields or {})
+        if isinstance(record, dict) or isinstance(record, Mapping):  # noqa: SIM101 (`dict` alone is far quicker)
+            names, key = _layout(tuple(record), tuple(text_fields), bool(fields))
+            if key is not None and isinstance(record[key], str):
+                document = as_text(record[key], "the text")
+            else:
+                document = read_record(dict(zip(names, record.values())), text_fields, fields or {})
+        elif isinstance(record, LongText):
+            return record
         elif record is None or isinstance(record, str):
             document = as_text(record, "the record")
         else:
@@ -104,6 +112,7 @@ class Selection:
         return islice(self._long_enough(records, skipped), self.limit or None)
 
     def _long_enough(self, records: Records, skipped: Counter[str]) -> Iterator[Document]:
+        shortest = max(self.min_length, 1)
         for place, record in records:
             try:
                 whole = self.document(record, place)
@@ -113,7 +122,7 @@ class Selection:
             document = whole if self.keep_secrets else _without_secrets(whole, place, skipped)
             if document is None:
                 continue
-            if isinstance(document, LongText) or len(document) >= max(self.min_length, 1):
+            if isinstance(document, LongText) or len(document) >= shortest:
                 yield document
             else:
                 skipped["short" if len(document) else "empty"] += 1
@@ -166,6 +175,6 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 def blocks_of(document: Document) -> Iterable[str]:
     "The text of a document, in order."
-    if isinstance(document, Example):
-        return document.texts()
-    return document.blocks if isinstance(document, LongText) else [document]
+    if isinstance(document, str):
+        return (document,)
+    return document.blocks if isinstance(document, LongText) else document.texts()

@@ -14,6 +14,7 @@ import shutil
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -65,22 +66,35 @@ def _text(path: Path, encoding: str) -> str | LongText:
 
 # %% ../../nbs/reference/data/formats.ipynb #5834860a
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
+    for number, line in enumerate(iter(partial(file.readline, RECORD_LIMIT + 1), ""), 1):
         if len(line) > RECORD_LIMIT:
             raise too_long(f"{path}, line {number}")
         yield line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
 
 
+_DECODER = json.JSONDecoder()
+
+
+def _parse_line(line: str) -> Any:
+    "`json.loads`, which on a short line spends half its time looking for white space around the value."
+    if line[0] == "{":
+        value, end = _DECODER.raw_decode(line)
+        if line[end:] == "\n":
+            return value
+    return json.loads(line)
+
+
 def _json_lines(file: TextIO, path: Path) -> Records:
+    name = str(path)
     for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
             try:
-                record = json.loads(line)
+                record = _parse_line(line)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 hint = " If records span lines, set `format` to json." if line.strip()[-1] in "[{," else ""
                 raise UserError(f"{path}, line {number} is not a whole JSON record: {cause}.{hint}") from None
-            yield f"{path}, line {number}", record
+            yield f"{name}, line {number}", record
 
 # %% ../../nbs/reference/data/formats.ipynb #54b00be5
 class _JsonWindow:
@@ -158,7 +172,6 @@ class _JsonWindow:
 
 
 _VISIBLE = re.compile(r"[^\s\ufeff]")
-_DECODER = json.JSONDecoder()
 
 # %% ../../nbs/reference/data/formats.ipynb #8b4666f9
 _LIST_NAMES = {"data", "records", "rows", "items", "documents", "examples", "instances", "texts"}

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['TEXTS', 'CONVERSATIONS', 'QUESTIONS', 'ANSWERS', 'FIELDS', 'EXTRAS', 'Example', 'reasoning_of', 'Skip', 'as_text',
-           'read_record']
+           'sole_field', 'read_record']
 
 # %% ../../nbs/reference/data/records.ipynb #7bcb49ba
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -303,15 +303,21 @@ def _finished(example: Example, record: _Record) -> Example:
     return example
 
 
+def sole_field(names: Collection[str], text_fields: Sequence[str], has_renamed: bool) -> str | None:
+    "The one field to read in a record with these `names`, if they alone decide that, as they do for most."
+    for name in text_fields:
+        if name in names and name != "auto":
+            return name
+    known = [name for name in names if name in FIELDS]
+    return known[0] if "auto" in text_fields and not has_renamed and len(known) == 1 and known[0] in TEXTS else None
+
+
 def read_record(values: dict[str, Any], text_fields: Sequence[str], renamed: dict[str, str]) -> str | Example:
     "The text or example in the first of `text_fields` that a record has, where `auto` stands for the usual forms."
-    for name in text_fields:
-        if name in values and name != "auto":
-            if not isinstance(values[name], list):
-                return as_text(values[name], f"the field {name!r}")
+    if (name := sole_field(values, text_fields, bool(renamed))) is not None:
+        if name in text_fields and isinstance(values[name], list):
             return read_record(values, ["auto"], renamed | {"messages": name})
-    if "auto" in text_fields and not renamed and len(values) == 1 and "text" in values:  # most records of all
-        return as_text(values["text"], "the field 'text'")
+        return as_text(values[name], f"the field {name!r}")
     record = _Record(values, renamed)
     if "auto" in text_fields:
         text = record.find(*TEXTS)

@@ -43,6 +43,9 @@ class Survey:
 
 def measure(document: Document) -> tuple[int, int, int]:
     "A document's hash, characters and bytes."
+    if isinstance(document, str):  # making a hasher takes longer than hashing a short text
+        encoded = document.encode()
+        return xxhash.xxh3_64_intdigest(encoded), len(document), len(encoded)
     hasher = xxhash.xxh3_64()
     characters = size = 0
     if isinstance(document, Example):

@@ -240,15 +240,17 @@ class Tokenizer:
         ((ids, _),) = encode([template.prompt(messages, add_generation_prompt, variables)])
         return ids.tolist()
 
-    def encode_parts(self, parts: Sequence[Part]) -> list[list[int]]:
-        "The ids of each part, computed on all cores."
+    def encode_pieces(self, texts: list[str], continues: list[bool]) -> Iterator[list[int]]:
+        "The ids of each text, computed on all cores. `continues` tells which carry on from the one before."
         lead, lead_length = _lead(self.inner)
-        texts = [
-            lead + part.content if part.continues else part.content for part in parts if isinstance(part.content, str)
-        ]
-        encodings = iter(_encode(self.inner, texts))
-        encoded = [next(encodings).ids if isinstance(part.content, str) else [part.content] for part in parts]
-        return [ids[lead_length:] if lead and part.continues else ids for part, ids in zip(parts, encoded)]
+        encodings = _encode(self.inner, [lead + text if later else text for text, later in zip(texts, continues)])
+        return (encoding.ids[lead_length:] if later else encoding.ids for encoding, later in zip(encodings, continues))
+
+    def encode_parts(self, parts: Sequence[Part]) -> list[list[int]]:
+        "The ids of each part."
+        texts = [part.content for part in parts if isinstance(part.content, str)]
+        ids = self.encode_pieces(texts, [part.continues for part in parts if isinstance(part.content, str)])
+        return [next(ids) if isinstance(part.content, str) else [part.content] for part in parts]
 
     def decode(self, ids: Iterable[int]) -> str:
         "The text of `ids`, special tokens included."
@@ -256,8 +258,8 @@ class Tokenizer:
 
     def count_bytes(self, ids: np.ndarray) -> int:
         "UTF-8 bytes in the text of `ids`. Special tokens and negative ids count nothing."
-        ids = np.asarray(ids, np.int64)
-        return int(self._sizes[ids[ids >= 0]].sum())
+        ids = np.asarray(ids)  # in its own type, since it may be a whole shard
+        return int(self._sizes[ids[ids >= 0]].sum()) if ids.size else 0
 
     @cached_property
     def _sizes(self) -> np.ndarray:
