@@ -76,6 +76,7 @@ class Backend(Devices, Modules, Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: Any = None) -> Array: ...
     def take(self, x: Array, index: Array) -> Array: ...  # along the last axis
     def largest(self, x: Array) -> Array: ...  # along the last axis, which is kept
+    def argmax(self, x: Array) -> Array: ...  # along the last axis
     def top_indices(self, x: Array, k: int) -> Array: ...  # of the k largest on the last axis, largest first
     def permute(self, x: Array, order: Array, inverse: Array) -> Array: ...  # x[order]
     def split(self, x: Array, sizes: list[int]) -> list[Array]: ...  # along the last axis

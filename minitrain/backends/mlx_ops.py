@@ -7,8 +7,8 @@ __all__ = ['xp', 'use_device', 'accelerated', 'precisions', 'memory', 'free_memo
            'seed', 'selection', 'release_memory', 'threads', 'set_threads', 'frozen_linear', 'quantized_linear',
            'quantize', 'quantized_parts', 'rounded', 'array', 'numpy', 'constant', 'attention', 'prepare_mask',
            'Module', 'parameter', 'layer_list', 'weights', 'load', 'inference', 'recompute', 'cast', 'detach', 'arange',
-           'zeros', 'take', 'largest', 'top_indices', 'split', 'permute', 'write', 'singular_vectors', 'uniform',
-           'normal', 'random_key', 'activate', 'embed', 'linear', 'add_linear', 'multiply_add', 'rms_norm',
+           'zeros', 'take', 'largest', 'argmax', 'top_indices', 'split', 'permute', 'write', 'singular_vectors',
+           'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'add_linear', 'multiply_add', 'rms_norm',
            'layer_norm', 'rotation', 'rotation_at', 'rope', 'expert_matmul', 'head_loss', 'head_log_probs']
 
 # %% ../../nbs/reference/backends/mlx_ops.ipynb #9f8db848
@@ -115,6 +115,10 @@ def take(x: mx.array, index: mx.array) -> mx.array:
 
 def largest(x: mx.array) -> mx.array:
     return x.max(-1, keepdims=True)
+
+
+def argmax(x: mx.array) -> mx.array:
+    return x.argmax(-1)
 
 
 def top_indices(x: mx.array, k: int) -> mx.array:

@@ -9,6 +9,7 @@ __all__ = ['is_eager', 'has_kernels', 'causal_attention', 'rms_norm', 'squared_r
 # %% ../../nbs/reference/backends/torch_cpu.ipynb #b4652d1a
 import ctypes
 import platform
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
@@ -80,6 +81,10 @@ _HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_ava
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # It packs `x` itself. Gaps in a weight would make it a thousand times slower, and gaps in a bias wrong.
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()  # in the order of its memory
+    bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
@@ -97,20 +102,30 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    large = weight.numel() >= 2**17 or x.numel() * len(weight) >= 2**22
-    if not (large and _HAS_ONEDNN and x.dtype == torch.float32):
+    work = max(32 * weight.numel(), x.numel() * weight.shape[0])  # a few rows take as long as reading the weight
+    training = torch.is_grad_enabled()  # which adds to the set-up
+    if not (work >= (2**22 if training else 2**21) and _HAS_ONEDNN and x.dtype == torch.float32):
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if training else _onednn(x, weight, bias)
 
 # %% ../../nbs/reference/backends/torch_cpu.ipynb #63071251
+def _by_group(x: Tensor, weight: Tensor, sizes: dict[int, int]) -> Tensor:
+    "`sizes` has the number of rows for each expert that has any."
+    matrices = weight.unbind() if torch.is_grad_enabled() else weight  # an index would get a gradient for all experts
+    groups = zip(sizes, x.split_with_sizes([*sizes.values()]))
+    return torch.cat([linear(rows, matrices[number]) for number, rows in groups])
+
+
 def grouped_linear(x: Tensor, weight: Tensor, expert: Tensor) -> Tensor:
     "Row `i` of `x` times `weight[expert[i]].T`, for rows sorted by expert."
+    if x.shape[0] < 32 * weight.shape[0]:
+        return _by_group(x, weight, Counter(expert.tolist()))
     sizes = torch.bincount(expert, minlength=len(weight))
-    padding = -sizes % (32 if len(x) >= 32 * len(weight) else 1)
+    padding = -sizes % 32
     places = torch.arange(len(x)) + (padding.cumsum(0) - padding)[expert]
     padded = x.new_zeros(len(x) + int(padding.sum()), x.shape[1]).index_copy_(0, places, x)
-    groups = zip(padded.split((sizes + padding).tolist()), weight.unbind())
-    return torch.cat([linear(rows, matrix) for rows, matrix in groups if len(rows)]).index_select(0, places)
+    rounded = {number: size for number, size in enumerate((sizes + padding).tolist()) if size}
+    return _by_group(padded, weight, rounded).index_select(0, places)
 
 # %% ../../nbs/reference/backends/torch_cpu.ipynb #54e96077
 def keep_freed_memory() -> None:

@@ -7,9 +7,10 @@ __all__ = ['xp', 'Module', 'frozen_linear', 'quantized_linear', 'quantize', 'qua
            'head_log_probs', 'attention', 'prepare_mask', 'use_device', 'device', 'accelerated', 'memory',
            'free_memory', 'reset_peak', 'release_memory', 'out_of_memory', 'selection', 'threads', 'set_threads',
            'precisions', 'wait', 'seed', 'array', 'numpy', 'constant', 'parameter', 'layer_list', 'weights', 'load',
-           'inference', 'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'top_indices', 'split',
-           'write', 'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear', 'add_linear',
-           'multiply_add', 'rms_norm', 'layer_norm', 'rotation_at', 'rotation', 'rope', 'permute', 'expert_matmul']
+           'inference', 'recompute', 'cast', 'detach', 'arange', 'zeros', 'take', 'largest', 'argmax', 'top_indices',
+           'split', 'write', 'singular_vectors', 'uniform', 'normal', 'random_key', 'activate', 'embed', 'linear',
+           'add_linear', 'multiply_add', 'rms_norm', 'layer_norm', 'rotation_at', 'rotation', 'rope', 'permute',
+           'expert_matmul']
 
 # %% ../../nbs/reference/backends/torch_ops.ipynb #adfb2998
 from collections.abc import Callable, Iterable, Iterator
@@ -104,6 +105,12 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 def largest(x: Tensor) -> Tensor:
     return x.amax(-1, keepdim=True)
+
+
+def argmax(x: Tensor) -> Tensor:
+    if torch_cpu.is_eager(x) and x.dtype == torch.float32:  # NumPy's is vectorised, and over four times as fast
+        return torch.as_tensor(x.detach().numpy().argmax(-1))
+    return x.argmax(-1)
 
 
 def top_indices(x: Tensor, k: int) -> Tensor:
@@ -203,7 +210,7 @@ class _Permute(torch.autograd.Function):
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    return _Permute.apply(x, order, inverse)
+    return _Permute.apply(x, order, inverse) if x.requires_grad else x.index_select(0, order)
 
 
 def _expert_matmul(x: Tensor, weight: Tensor, expert: Tensor) -> Tensor:
