@@ -1,5 +1,6 @@
 from dataclasses import replace
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_the_step_still_works_when_traced_once(family, options, prompts, penalty
         tokens.append(steps.next(*inputs))  # tracing also runs the step
         return tokens[-1]
 
-    with model.B.inference(model):
+    with model.B.inference(model), patch.object(model.B, "accelerated", lambda: True):
         tokens = [steps.first(noise)]
         replay = make_fx(step)(tokens[0], torch.tensor(0), noise)
         for index in torch.arange(1, 13):

@@ -6,6 +6,8 @@
 __all__ = ['Experts', 'routing_terms', 'MixtureOfExperts']
 
 # %% ../../nbs/800_experts.ipynb #a0baa73d
+from collections.abc import Callable
+
 from ..backends.base import Array, Backend, Layer
 from .architecture import Architecture
 from .layers import Linear
@@ -23,13 +25,19 @@ class Experts(Layer):
     def forward(self, x: Array, chosen: Array) -> Array:
         "(rows, length, dim) and (rows, length, k) -> (rows, length, k, dim)"
         B, dim = self.B, x.shape[-1]
+        if x.shape[:2] == (1, 1) and B.xp.__name__ == "torch" and not (self.training or B.accelerated()):
+            picks = chosen.flatten().tolist()
+            return B.xp.stack([self.mlp(x, lambda x, weight, i=i: B.linear(x, weight[i])) for i in picks], 2)
         order = B.xp.argsort(chosen.flatten())
         inverse, expert = B.xp.argsort(order), chosen.flatten()[order]
         copies = B.xp.broadcast_to(x[:, :, None], (*chosen.shape, dim)).reshape(-1, dim)
-        x = B.permute(copies, order, inverse)
-        gate, up = B.expert_matmul(x, self.gate_proj, expert), B.expert_matmul(x, self.up_proj, expert)
-        y = B.expert_matmul(B.activate(gate, "silu") * up, self.down_proj, expert)
+        y = self.mlp(B.permute(copies, order, inverse), lambda x, weight: B.expert_matmul(x, weight, expert))
         return B.permute(y, inverse, order).reshape(*chosen.shape, dim)
+
+    def mlp(self, x: Array, product: Callable[..., Array]) -> Array:
+        "`product` multiplies by the right matrix from a stack."
+        gate, up = product(x, self.gate_proj), product(x, self.up_proj)
+        return product(self.B.activate(gate, "silu") * up, self.down_proj)
 
 # %% ../../nbs/800_experts.ipynb #0e97850e
 def routing_terms(B: Backend, logits: Array, chosen: Array, positions: Array) -> dict[str, Array]:
