@@ -1,6 +1,7 @@
 """The CALM model on both backends, with random weights."""
 
 from dataclasses import fields
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from minitrain.calm.chunks import chunked
 from minitrain.calm.decoding import ChunkSteps, prompt_chunks
 from minitrain.calm.model import OF_THE_RUN, TERMS, Calm
 from minitrain.calm.options import CalmOptions
+from minitrain.calm.temperature import choose_chunk
 from minitrain.config.config import Config
 from minitrain.config.model import family
 from minitrain.inference.decoding import sample_tokens
@@ -113,6 +115,19 @@ def test_cached_generation_in_a_batch_equals_uncached_generation_alone(backend, 
                 assert cached[step][row].tolist() == prompt[-4:]
 
 
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"temperature": 2, "top_k": 3}, {"top_p": 0.5}])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_decoding_candidates_in_part_picks_the_chunk_that_decoding_all_would(backend, options):
+    model, prompts, sampling = build(backend), [[1], [1], [2], [7]] * 4, Sampling(**options)
+    B, noise = model.B, model.B.array(1 - np.random.default_rng(0).random((16, 200, 5), "f4"))
+    with B.inference(model):
+        drawn = model.draw(B.array(prompt_chunks(prompts, 4)[0]), None, None, noise[..., :-1])
+        chosen = ChunkSteps(model, prompts, 1, 20, sampling).first(noise)
+    assert chosen.tolist() == choose_chunk(B, drawn, noise[:, 0, -1:], sampling).tolist()
+    distinct = [len(np.unique(B.numpy(drawn)[0, :, :length], axis=0)) for length in (1, 2, 3, 4)]
+    assert distinct[0] < distinct[1] < distinct[2] < distinct[3] < 200  # each token parts some, and some stay equal
+
+
 @pytest.mark.parametrize("temperature", [0, 0.5, 0.8, 1, 2])
 def test_one_seed_gives_one_text_on_both_backends_past_the_context(temperature):
     texts, sampling = [], Sampling(max_tokens=30, temperature=temperature, seed=3)
@@ -197,5 +212,6 @@ def test_a_traced_update_and_step_of_generation_never_ask_the_host(same_noise_in
     with B.inference(model):
         steps, noise = ChunkSteps(model, [[1, 2], [3] * 6], 4, 20, Sampling()), B.normal((2, 30, 5)).sigmoid()
         chunk, places = steps.first(noise), B.arange(2)
-        traced = make_fx(lambda *inputs: steps.next(*inputs))(chunk, places[0], noise)
+        with patch.object(B, "accelerated", lambda: True), patch.object(B.torch_cpu, "is_eager", lambda x: False):
+            traced = make_fx(lambda *inputs: steps.next(*inputs))(chunk, places[0], noise)  # a GPU's step
         assert traced(chunk + 0, places[1], 1 - noise).tolist() == steps.next(chunk, 1, 1 - noise).tolist()

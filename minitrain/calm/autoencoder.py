@@ -84,20 +84,27 @@ class Autoencoder(Model):
         mean, log_deviation = B.split(both, [self.latent_dim] * 2)
         return mean, B.xp.exp(log_deviation)
 
-    def features(self, latent: Array, dtype: Any) -> Array:
-        "(..., K, width), whose products with the embedding are the logits."
+    def spread(self, latent: Array, dtype: Any) -> Array:
+        "A vector for each token, (..., K, width)."
         x = self.expand(refine(self, self.layers[2], self.from_latent(self.B.cast(latent, dtype))))
-        x = refine(self, self.layers[3], x.reshape(*latent.shape[:-1], self.chunk_size, -1))
-        return self.decoder_norm(x) * self.arch.dim**-0.5
+        return x.reshape(*latent.shape[:-1], self.chunk_size, -1)
+
+    def features(self, vectors: Array) -> Array:
+        "For each of the tokens' `vectors`, one whose products with the embedding are the logits."
+        return self.decoder_norm(refine(self, self.layers[3], vectors)) * self.arch.dim**-0.5
 
     def cross_entropy(self, latent: Array, targets: Array, dtype: Any) -> Array:
-        return self.B.head_loss(self.features(latent, dtype), self.embed_tokens.weight, targets)
+        return self.B.head_loss(self.features(self.spread(latent, dtype)), self.embed_tokens.weight, targets)
+
+    def likeliest(self, vectors: Array) -> Array:
+        "The token for each of `vectors`. Only so many logits exist at a time."
+        B, x, rows = self.B, self.features(vectors).reshape(-1, self.arch.dim), 2**25 // self.arch.vocab_size
+        parts = [B.argmax(B.linear(x[i : i + rows], self.embed_tokens.weight)) for i in range(0, len(x), rows)]
+        return B.cast(B.xp.concatenate(parts), B.xp.int32).reshape(vectors.shape[:-1])
 
     def decode(self, latent: Array, dtype: Any) -> Array:
-        "The likeliest tokens (..., K). Only so many logits exist at a time."
-        B, x, rows = self.B, self.features(latent, dtype).reshape(-1, self.arch.dim), 2**25 // self.arch.vocab_size
-        parts = [B.xp.argmax(B.linear(x[i : i + rows], self.embed_tokens.weight), -1) for i in range(0, len(x), rows)]
-        return B.cast(B.xp.concatenate(parts), B.xp.int32).reshape(*latent.shape[:-1], self.chunk_size)
+        "The likeliest tokens (..., K)."
+        return self.likeliest(self.spread(latent, dtype))
 
 # %% ../../nbs/840_calm_autoencoder.ipynb #694bd9ba
 RANDOM_TOKENS = 0.03

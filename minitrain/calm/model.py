@@ -68,10 +68,13 @@ class Calm(Stack):
             cache.start += length
         return x
 
+    def latents(self, chunks: Array, positions: Array, cache: Cache | None, noise: Array) -> Array:
+        "Vectors (rows, N, latent) to follow `chunks`, from uniform `noise` (rows, N, noise_dim)."
+        return self.head(self, self.hidden(chunks, positions, cache)[:, -1], noise)
+
     def draw(self, chunks: Array, positions: Array, cache: Cache | None, noise: Array) -> Array:
-        "Tokens (rows, N, K) to follow `chunks`, from uniform `noise` (rows, N, noise_dim)."
-        latent = self.head(self, self.hidden(chunks, positions, cache)[:, -1], noise)
-        return self.autoencoder.decode(latent, self.dtype)
+        "The tokens (rows, N, K) of the `latents`."
+        return self.autoencoder.decode(self.latents(chunks, positions, cache, noise), self.dtype)
 
     def blocks(self) -> list[Any]:
         return [*self.layers, *self.head.layers]
