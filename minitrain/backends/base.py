@@ -103,7 +103,8 @@ class Backend(Devices, Modules, Protocol):
     def prepare_mask(self, reach: Any) -> Any: ...  # for `attention`, in memory that is linear in the length
     def attention(self, q: Array, k: Array, v: Array, mask: Array = None) -> Array: ...  # causal without a mask
     def expert_matmul(self, x: Array, weight: Array, expert: Array) -> Array: ...  # rows sorted by expert
-    def head_loss(self, hidden: Array, weight: Array, targets: Array, cap: float = 0.0) -> Array: ...  # summed
+    # Summed over the targets. `bias` (rows, classes) is added to each row's logits, and takes no gradient.
+    def head_loss(self, hidden: Array, weight: Array, targets: Array, cap: float = 0, bias: Array = None) -> Array: ...
     def head_log_probs(self, hidden: Array, weight: Array, targets: Array, cap: float = 0.0) -> Array: ...  # of each
 
 # %% ../../nbs/210_backends.ipynb #77b3867e

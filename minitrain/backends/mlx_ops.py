@@ -211,8 +211,10 @@ def expert_matmul(x: mx.array, weight: mx.array, expert: mx.array) -> mx.array:
     return mx.gather_mm(rows, matrices, rhs_indices=detach(expert), sorted_indices=True)[:, 0].astype(x.dtype)
 
 # %% ../../nbs/reference/backends/mlx_ops.ipynb #441be3e6
-def _token_losses(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float) -> mx.array:
-    logits, classes = linear(hidden, weight), mx.maximum(targets, 0)
+def _token_losses(
+    hidden: mx.array, weight: mx.array, targets: mx.array, cap: float, bias: mx.array | None = None
+) -> mx.array:
+    logits, classes = linear(hidden, weight, bias), mx.maximum(targets, 0)
     if cap or not (accelerated() and FusedKernels.enabled):  # only the GPU's kernel sums 16-bit logits in fp32
         logits = logits.astype(mx.float32)
     if cap:
@@ -222,19 +224,29 @@ def _token_losses(hidden: mx.array, weight: mx.array, targets: mx.array, cap: fl
     return (mx.logsumexp(logits, -1) - take(logits, classes[:, None])[:, 0]) * (targets >= 0)
 
 
+def _by_token(bias: mx.array | None, tokens: int, part: slice = slice(None)) -> mx.array | None:
+    "A `bias` with a row for each sequence, as a row for each token in `part`."
+    return None if bias is None else detach(bias[mx.arange(tokens)[part] // (tokens // len(bias))])
+
+
 def _chunk_rows(weight: mx.array) -> int:
     return max(256, 2 ** (26 if accelerated() else 22) // len(weight))
 
 # %% ../../nbs/reference/backends/mlx_ops.ipynb #0596ac28
 def _loss_and_gradients(
-    hidden: mx.array, weight: mx.array, targets: mx.array, cap: float, scales: mx.array | None = None
+    hidden: mx.array,
+    weight: mx.array,
+    targets: mx.array,
+    cap: float,
+    scales: mx.array | None = None,
+    bias: mx.array | None = None,
 ) -> tuple[mx.array, mx.array, mx.array]:
     "The sum of the tokens' losses, each times its scale, and both gradients. One chunk waits for the last."
     size, total, d_weight = _chunk_rows(weight), mx.zeros(()), mx.zeros_like(weight)
     d_hidden: list[mx.array] = []
 
     def chunk_loss(rows: mx.array, matrix: mx.array, part: slice) -> mx.array:
-        losses = _token_losses(rows, matrix, targets[part], cap)
+        losses = _token_losses(rows, matrix, targets[part], cap, _by_token(bias, len(hidden), part))
         return (losses if scales is None else losses * scales[part]).sum()
 
     for start in range(0, len(hidden), size):
@@ -249,11 +261,12 @@ def _loss_and_gradients(
     return total, mx.concatenate(d_hidden), d_weight
 
 
-def head_loss(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float = 0.0) -> Any:
+def head_loss(hidden: mx.array, weight: mx.array, targets: mx.array, cap: float = 0.0, bias: Any = None) -> Any:
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if len(hidden) <= _chunk_rows(weight):
-        return _token_losses(hidden, weight, targets, cap).sum()
-    loss, d_hidden, d_weight = map(detach, _loss_and_gradients(detach(hidden), detach(weight), targets, cap))
+        return _token_losses(hidden, weight, targets, cap, _by_token(bias, len(hidden))).sum()
+    found = _loss_and_gradients(detach(hidden), detach(weight), targets, cap, bias=bias)
+    loss, d_hidden, d_weight = map(detach, found)
 
     @mx.custom_function
     def known(rows: mx.array, matrix: mx.array, value: mx.array) -> mx.array:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import torch_cpu
 from .base import FusedKernels
 from ..messages import first_line, say
 
@@ -55,7 +56,11 @@ def _padding(weight: Tensor) -> int:
     return -len(weight) % 64 if weight.is_cuda else 0
 
 
-def _loss_and_gradient(logits: Tensor, vocab_size: int, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+def _loss_and_gradient(
+    logits: Tensor, vocab_size: int, targets: Tensor, cap: float, rough: bool = False
+) -> tuple[Tensor, Tensor]:
+    if rough and not cap and logits.dtype != torch.float16 and torch_cpu.has_kernels(logits):
+        return torch_cpu.rough_loss_and_gradient(logits, targets)
     kernel = _fused_kernel(logits.device) if FusedKernels.enabled else plain_loss_and_gradient
     if logits.shape[1] == vocab_size:
         return kernel(logits, targets, cap)
@@ -66,7 +71,13 @@ def _loss_and_gradient(logits: Tensor, vocab_size: int, targets: Tensor, cap: fl
 
 # %% ../../nbs/191_torch_loss.ipynb #55486947
 def _in_chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, cap: float, wanted: Sequence[bool], scales: Tensor | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    cap: float,
+    wanted: Sequence[bool],
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
     "Each chunk's losses, and the `wanted` gradients of their sum, in which each loss counts `scales` times."
     head, size = weight.to(hidden.dtype), _chunk_rows(weight)
@@ -75,10 +86,17 @@ def _in_chunks(
     d_hidden = torch.empty_like(hidden) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
     in_fp32: dict[str, Any] = {"out_dtype": torch.float32} if hidden.is_cuda and hidden.itemsize == 2 else {}
+    if bias is not None:
+        bias = F.pad(bias.to(hidden.dtype), (0, padding))
+        sequence_of = torch.arange(len(hidden), device=hidden.device) // (len(hidden) // len(bias))
     losses = []
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        chunk_losses, gradient = _loss_and_gradient(hidden[part] @ head.T, len(weight), targets[part], cap)
+        if bias is None:
+            logits = hidden[part] @ head.T
+        else:
+            logits = bias[sequence_of[part]].addmm_(hidden[part], head.T)
+        chunk_losses, gradient = _loss_and_gradient(logits, len(weight), targets[part], cap, rough=bias is not None)
         losses.append(chunk_losses)
         if scales is not None:
             gradient *= scales[part, None]
@@ -86,7 +104,7 @@ def _in_chunks(
             torch.mm(gradient, head, out=d_hidden[part])
         if d_weight is not None:
             d_weight += torch.mm(gradient.T, hidden[part], **in_fp32)[: len(weight)]
-        del gradient  # or it would still be there beside the next chunk's logits
+        del logits, gradient  # or they would still be there beside the next chunk's logits
     return losses, d_hidden, d_weight
 
 
@@ -94,22 +112,24 @@ class HeadLoss(torch.autograd.Function):
     "Summed cross-entropy of `hidden @ weight.T`. The forward pass has the gradients ready."
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, cap: float, training: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, cap: float, bias: Tensor | None, training: bool
+    ) -> Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad]
-        losses, d_hidden, d_weight = _in_chunks(hidden, weight, targets, cap, wanted)
+        losses, d_hidden, d_weight = _in_chunks(hidden, weight, targets, cap, wanted, bias=bias)
         ctx.save_for_backward(d_hidden, d_weight)
         return reduce(torch.add, (chunk.sum() for chunk in losses))
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = (None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)
-        return d_hidden, d_weight, None, None, None
+        return d_hidden, d_weight, None, None, None, None
 
 # %% ../../nbs/191_torch_loss.ipynb #e363330c
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float = 0.0) -> Tensor:
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float = 0.0, bias: Tensor | None = None) -> Tensor:
     "Summed cross-entropy of the logits `hidden @ weight.T`, softly capped at `cap`, over the targets that are >= 0."
     hidden, targets = hidden.flatten(0, -2).contiguous(), targets.flatten().contiguous()
-    return HeadLoss.apply(hidden, weight, targets, cap, torch.is_grad_enabled())
+    return HeadLoss.apply(hidden, weight, targets, cap, bias, torch.is_grad_enabled())
 
 # %% ../../nbs/191_torch_loss.ipynb #99dce367
 class TokenLosses(torch.autograd.Function):

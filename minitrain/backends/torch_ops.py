@@ -151,7 +151,7 @@ def activate(x: Tensor, kind: str) -> Tensor:
 
 
 def embed(table: Tensor, ids: Tensor) -> Tensor:
-    return F.embedding(ids, table)
+    return F.embedding(ids, table, sparse=getattr(table, "sparse_gradient", False))  # which an engine may ask for
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -64,6 +64,15 @@ class UpdateOptions(Options):
     clip: float = option(1.0, "Largest gradient norm; 0 for no clipping", least=0)
     momentum: float = option(0.95, "muon: momentum", least=0, below=1)
     normuon: bool = option(True, "muon: normalise each neuron's update")
+    row_updates: bool | None = option(
+        None, "muon: move only the rows of a table that an update used. Default: with `sampled_softmax`, and for sprint"
+    )
+    sampled_softmax: bool | None = option(
+        None, "Train on the logits of an update's targets and of a few other tokens. Default: where that saves most"
+    )
+    bigram_init: bool | None = option(
+        None, "Start the embedding and the head from the text's counts of token pairs. Default: with `sampled_softmax`"
+    )
     galore_rank: int = option(128, "galore: rank of the projection", least=1)
     galore_every: int = option(200, "galore: updates between projections", least=1)
     min_8bit_size: int = option(4096, "adamw8bit: smaller tensors keep fp32 state", least=1)

@@ -252,6 +252,15 @@ class Corpus:
         "How often so many rows go through the text, which padding makes longer. None with a stream."
         return self.tokens and rows / sum(layout.count for layout in self.layouts(seq_len))
 
+    def sample(self, rows: int, length: int) -> np.ndarray:
+        "About so many `rows` of training tokens, evenly spaced, with each source in its share. Always the same ones."
+        parts = []
+        for shard, share in zip(self.shards, _shares(self.train)):
+            tokens = shard.tokens if len(shard) >= length else np.resize(shard.tokens, length)
+            starts = np.linspace(0, len(tokens) - length, round(rows * share), dtype=int)
+            parts.append(np.lib.stride_tricks.sliding_window_view(tokens, length)[starts])
+        return np.concatenate(parts).astype(np.int32)
+
     @property
     def left_out(self) -> list[Source]:
         "The sources that lie wholly in `valid`."

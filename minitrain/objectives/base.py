@@ -8,7 +8,9 @@ __all__ = ['Objective', 'hidden_states', 'counted_only', 'token_log_probs']
 # %% ../../nbs/reference/objectives/base.ipynb #09c7cd54
 from typing import Any
 
-from ..backends.base import Array, Backend
+import numpy as np
+
+from ..backends.base import Array, Backend, Rows
 from ..data.corpus import Corpus
 from ..models.model import Terms
 
@@ -21,6 +23,10 @@ class Objective:
     def __call__(self, model: Any, batch: dict[str, Array]) -> Terms:
         "Terms that add up over micro-batches. `objective` is differentiated, `loss` is shown, and all are logged."
         raise NotImplementedError
+
+    def prepared(self, rows: Rows, rng: np.random.Generator) -> Rows:
+        "All `rows` of an update, with any more arrays by row that the loss reads. Each process has the same `rng`."
+        return rows
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         "The scores to report, from the means of an evaluation's terms."

@@ -21,11 +21,14 @@ class NextToken(Objective):
     def __call__(self, model: Any, batch: dict[str, Array]) -> Terms:
         B, arch = model.B, model.arch
         hidden, routing = hidden_states(model, batch)
-        hidden, targets = counted_only(B, hidden, batch)
-        loss = B.head_loss(hidden, model.head(), targets, arch.logit_cap) * batch["per_target"]
+        loss = self.summed_loss(model, hidden, batch) * batch["per_target"]
         if not any(routing):
             return {"loss": loss, "objective": loss}
         terms = {name: B.xp.stack([layer[name] for layer in routing]) * batch["per_row"] for name in routing[0]}
         balance, z = terms["balance"].mean(), terms["router_z"].mean()
         objective = loss + arch.balance_weight * balance + arch.z_weight * z
         return terms | {"loss": loss, "objective": objective, "balance": balance, "router_z": z}
+
+    def summed_loss(self, model: Any, hidden: Array, batch: dict[str, Array]) -> Array:
+        hidden, targets = counted_only(model.B, hidden, batch)
+        return model.B.head_loss(hidden, model.head(), targets, model.arch.logit_cap)

@@ -16,6 +16,7 @@ from ..models.model import Model, Role, shapes
 from .adam8bit import Adam8bit
 from .galore import GaLore
 from .muon import Muon
+from .rows import RowRMSProp
 from .rules import Adam, Lion, Rule
 
 # %% ../../nbs/reference/optim/groups.ipynb #6cca34ee
@@ -31,6 +32,7 @@ class Group:
 # The rate of the weights that are no block matrices, as a multiple of `lr`: first by optimizer, then by role.
 _OTHERS = {"muon": 0.25, "galore": 0.25}
 _BY_ROLE = {"embedding": 50.0, "table": 25.0, "scalar": 7.0}
+_BY_ROW = {"embedding": 16.0, "table": 25.0}  # in place of those, for rows that move without momentum
 
 
 def default_lr(optimizer: str, dim: int, pretrained: bool = False, lora: bool = False) -> float:
@@ -56,13 +58,17 @@ def _rule(role: Role, shape: tuple[int, ...], options: UpdateOptions, low_precis
             return Adam8bit(adam)
         case "galore", "matrix":
             return GaLore(adam, options.galore_rank, options.galore_every)
+        case "muon", "embedding" | "table" if options.row_updates:
+            return RowRMSProp(second, options.eps)
+        case "muon", "head" if options.row_updates and options.sampled_softmax:
+            return RowRMSProp(second, options.eps)
         case "muon", "matrix":
             return Muon(options.momentum, options.normuon, "bfloat16" if low_precision else "float32")
     return adam
 
 # %% ../../nbs/reference/optim/groups.ipynb #52a7ba93
 def groups(model: Model, options: UpdateOptions, precision: str = "fp32", pretrained: bool = False) -> dict[str, Group]:
-    "The group of each weight that is trained. Only the blocks' matrices and the head decay."
+    "The group of each weight that is trained. Only the blocks' matrices and a head that moves as a whole decay."
     optimizer = options.optimizer or "adamw"
     lr = options.lr or default_lr(optimizer, model.arch.dim, pretrained)
     head = 2 * min(1, 256 / model.arch.dim) ** 0.5 if optimizer == "muon" else 1
@@ -70,9 +76,12 @@ def groups(model: Model, options: UpdateOptions, precision: str = "fp32", pretra
     for name, shape in shapes(model).items():
         role = model.role(name, shape)
         rule = _rule(role, shape, options, precision in ("bf16", "fp8"))
-        rate = lr if role == "matrix" else lr * _OTHERS.get(optimizer, 1) * multiples.get(role, 1)
+        by_row = isinstance(rule, RowRMSProp)
+        multiple = (multiples | _BY_ROW if by_row and not pretrained else multiples).get(role, 1)
+        rate = lr if role == "matrix" else lr * _OTHERS.get(optimizer, 1) * multiple
+        decays = role in ("matrix", "head") and not by_row
         if role != "frozen" and name not in model.frozen:
-            found[name] = Group(rule, rate, options.weight_decay or 0.0 if role in ("matrix", "head") else 0.0)
+            found[name] = Group(rule, rate, options.weight_decay or 0.0 if decays else 0.0)
     return found
 
 

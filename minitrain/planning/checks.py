@@ -18,7 +18,7 @@ from ..runs.hub import check_repository
 # %% ../../nbs/reference/planning/checks.ipynb #fee683e3
 # The options on the right act only if the option on the left has one of these values.
 _NEEDS: list[tuple[str, tuple[Any, ...], list[str]]] = [
-    ("optimizer", ("muon",), ["momentum", "normuon"]),
+    ("optimizer", ("muon",), ["momentum", "normuon", "row_updates"]),
     ("optimizer", ("galore",), ["galore_rank", "galore_every"]),
     ("optimizer", ("adamw8bit",), ["min_8bit_size"]),
     ("optimizer", ("muon", "adamw", "adamw8bit", "galore"), ["eps"]),

@@ -66,7 +66,7 @@ def _time_with_best_threads(trainer: Trainer, rows: int, seconds: float) -> floa
 
 
 def _time(plan: Plan, seconds: float) -> float:
-    request = plan.request.but(curriculum=None, final_batch_size=None)
+    request = plan.request.but(curriculum=None, final_batch_size=None, bigram_init=False)
     trainer = make_trainer(replace(plan, request=request, length=replace(plan.length, steps=100_000)))
     rows = trainer.batch_size
     micro_rows = trainer.micro_batch_size * plan.machine.world.size  # one micro-batch on each process

@@ -255,4 +255,4 @@ class Engine:
         self.prepared_for = None
 
     def _shapes(self, batches: list[Batch]) -> object:
-        return [batch["ids"].shape for batch in batches], self.model.activation_checkpointing
+        return [(batch["ids"].shape, "candidates" in batch) for batch in batches], self.model.activation_checkpointing

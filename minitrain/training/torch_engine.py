@@ -17,6 +17,7 @@ from ..backends.base import retryable
 from ..backends.torch_cpu import keep_freed_memory
 from ..backends.torch_graph import Graph, can_replay
 from ..models.model import Model, Terms
+from ..optim.rows import RowRMSProp
 from .batches import Batch
 from .engine import Bucket, Engine, Read, Setup, Step
 from .torch_kernels import step_in_place, use_fp8
@@ -42,6 +43,9 @@ class TorchEngine(Engine):
         self.tune(parts)
         if not self.B.accelerated():
             keep_freed_memory()
+        if self.world.size == 1 and not self.B.accelerated():  # collectives and CUDA graphs need fixed shapes
+            for name, group in setup.groups.items():
+                self.weights[name].sparse_gradient = isinstance(group.rule, RowRMSProp)
 
     @property
     def record(self) -> bool:
@@ -90,10 +94,11 @@ class TorchEngine(Engine):
 
     def collect(self) -> dict[str, Tensor]:
         trained = {name: self.weights[name] for name in self.setup.groups}
-        return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained.items()}
+        gradients = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained.items()}
+        return {name: gradient.coalesce() if gradient.is_sparse else gradient for name, gradient in gradients.items()}
 
     def norm(self, gradients: dict[str, Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(list(gradients.values()))
+        return torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients.values()])
 
     @torch.no_grad()
     def step_bucket(self, bucket: Bucket, gradients: dict[str, Tensor], step: Step) -> None:
@@ -146,7 +151,8 @@ class TorchEngine(Engine):
     def first_update(self, batches: list[Batch]) -> tuple[Terms, dict[str, Tensor]]:
         self.replay, update = None, super().first_update
         if not self.record:
-            return update(batches)
+            terms, gradients = update(batches)
+            return terms, {name: gradient.to_dense() for name, gradient in gradients.items()}
         inputs = [self.on_device(batch) for batch in batches]
 
         def warm_up() -> None:

@@ -15,6 +15,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
 from ..backends.base import OutOfMemory, Rows
 from ..messages import UserError, say, spelled
 from ..models.model import Terms
@@ -135,7 +137,7 @@ class Trainer:
     def update(self, rows: Rows) -> Terms:
         "Update on `rows`. If memory runs out, try the same rows again in smaller pieces."
         engine, world = self.engine, self.engine.world
-        cut_rows = cut(rows, self.length)
+        cut_rows = engine.objective.prepared(cut(rows, self.length), np.random.default_rng([self.seed, self.step]))
         while True:
             size = self.micro_batch_size * len(cut_rows["ids"]) // len(rows["ids"])
             batches = engine.marked(micro_batches(cut_rows, size, world.rank, self.shares or [1] * world.size))
