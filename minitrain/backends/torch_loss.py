@@ -88,14 +88,14 @@ def _in_chunks(
     in_fp32: dict[str, Any] = {"out_dtype": torch.float32} if hidden.is_cuda and hidden.itemsize == 2 else {}
     if bias is not None:
         bias = F.pad(bias.to(hidden.dtype), (0, padding))
-        sequence_of = torch.arange(len(hidden), device=hidden.device) // (len(hidden) // len(bias))
+        length = len(hidden) // len(bias)
+        size = max(1, size // length) * length  # whole sequences
     losses = []
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        if bias is None:
-            logits = hidden[part] @ head.T
-        else:
-            logits = bias[sequence_of[part]].addmm_(hidden[part], head.T)
+        logits = hidden[part] @ head.T
+        if bias is not None:
+            logits.unflatten(0, (-1, length)).add_(bias[start // length : (start + size) // length, None])
         chunk_losses, gradient = _loss_and_gradient(logits, len(weight), targets[part], cap, rough=bias is not None)
         losses.append(chunk_losses)
         if scales is not None:
