@@ -65,7 +65,7 @@ class UpdateOptions(Options):
     momentum: float = option(0.95, "muon: momentum", least=0, below=1)
     normuon: bool = option(True, "muon: normalise each neuron's update")
     row_updates: bool | None = option(
-        None, "muon: move only the rows of a table that an update used. Default: with `sampled_softmax`, and for sprint"
+        None, "muon: move only the rows of a table that an update used. Default: with `sampled_softmax`"
     )
     sampled_softmax: bool | None = option(
         None, "Train on the logits of an update's targets and of a few other tokens. Default: where that saves most"

@@ -22,6 +22,7 @@ from ..backends import torch_ops
 from .torch_ddp import ShardedEngine
 from ..models.model import Terms, parameter_count, shapes
 from ..optim.groups import Group
+from ..optim.rows import RowRMSProp
 from ..optim.rules import Adam, Lion, zero_state
 from ..training.batches import Batch
 from ..training.engine import Bucket, Read, Step, make_buckets
@@ -108,7 +109,8 @@ class FSDPEngine(ShardedEngine):
         return self.B.array(own_slice(whole, self.world.rank, self.world.size))
 
     def empty_buckets(self) -> list[Bucket]:
-        sliced = {name: group for name, group in self.setup.groups.items() if isinstance(group.rule, Adam | Lion)}
+        by_row = Adam | Lion | RowRMSProp  # rules for which no row depends on another
+        sliced = {name: group for name, group in self.setup.groups.items() if isinstance(group.rule, by_row)}
         whole = {name: group for name, group in self.setup.groups.items() if name not in sliced}
         rounds = deal(whole, self.shapes, self.world.rank, self.world.size)
         return [*make_buckets(self.B, self.weights, sliced), *rounds]

@@ -26,9 +26,10 @@ from . import defaults
 from .checks import check_used
 from .examples import are_examples, example_batch, fitting_seq_len
 from .hardware import Machine, compiles, fit_hardware
-from .length import MOST_STEPS, run_length
+from .length import MOST_STEPS, Length, run_length
 from .plan import Plan, make_plan
 from .request import Request
+from .shortcuts import check_shortcuts, shortcuts_for
 from .timing import seconds_per_update
 from .tuning import tuning_for, with_lora_options
 from ..runs.load import open_model
@@ -107,17 +108,26 @@ class Planner:
 
     def refuse_impossible(self) -> None:
         "Before any text is read."
-        fit_hardware(self.config, self.machine, *self.smallest(), batch_size=1)
+        arch, seq_len = self.smallest()
+        check_shortcuts(self.config, arch)
+        fit_hardware(self.config, self.machine, arch, seq_len, batch_size=1)
 
     def with_options(self, **changes: Any) -> "Planner":
         return replace(self, request=self.request.but(**changes))
 
+    def with_shortcuts(self, corpus: Corpus, length: Length) -> "Planner":
+        if self.start:
+            return self
+        chosen = shortcuts_for(self.config, self.model, corpus, length.seq_len, length.final_batch_size)
+        return replace(self, request=replace(self.request, config=self.config.filled(**chosen)))
+
     def plan(self, corpus: Corpus, shape: Shape, tokens: float | None = None, arch: Architecture | None = None) -> Plan:
         length = run_length(self.config, corpus, shape.seq_len, shape.batch_size, tokens)
         passes = length.passes(corpus) or 0
-        arch = arch or self.architecture(shape, corpus.tokenizer.vocab_size, length.tokens, passes)
+        planner = self.with_shortcuts(corpus, length)
+        arch = arch or planner.architecture(shape, corpus.tokenizer.vocab_size, length.tokens, passes)
         rates = defaults.rates_for(self.config, shape.dim, length.steps, passes)
-        return make_plan(self.request, self.machine, corpus, arch, self.start, length, rates)
+        return make_plan(planner.request, self.machine, corpus, arch, self.start, length, rates)
 
     def tokens_in(self, seconds: float) -> float:
         "A first guess."
