@@ -96,6 +96,9 @@ def _in_chunks(
         logits = hidden[part] @ head.T
         if bias is not None:
             logits.unflatten(0, (-1, length)).add_(bias[start // length : (start + size) // length, None])
+        if not (any(wanted) or cap) and torch_cpu.has_kernels(logits):
+            losses.append(torch_cpu.losses_alone(logits, targets[part]))
+            continue
         chunk_losses, gradient = _loss_and_gradient(logits, len(weight), targets[part], cap, rough=bias is not None)
         losses.append(chunk_losses)
         if scales is not None:

@@ -36,6 +36,7 @@ from ..inference.generation import Prompt, stop_tokens
 from ..inference.sampling import Sampling
 from ..messages import UserError, in_jupyter
 from ..planning.plan import Plan
+from ..planning.shortcuts import scoring_cost
 from ..planning.tuning import base_of
 from ..runs.checkpoint import as_json
 from ..runs.folder import checkpoint_path
@@ -153,6 +154,7 @@ def standard_callbacks(plan: Plan, trainer: Trainer) -> list[Callback]:
         config.patience,
         sharded,
         bool(config.init_from),
+        0.1 / scoring_cost(config, plan.arch),
     )
     save = make_save(plan, pace, best=lambda: validate.best["step"])
     early_save = SaveBeforeEvaluation(save)

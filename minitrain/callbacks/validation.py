@@ -63,9 +63,11 @@ class Validate(Callback):
         patience: int | None = None,
         sharded: bool = False,
         pretrained: bool = False,
+        last_share: float = 0.1,  # of the tokens trained on, for the last evaluation
     ):
         self.corpus, self.seq_len, self.every, self.patience = corpus, seq_len, every, patience
         self.run, self.sharded, self.pretrained = run, sharded, pretrained
+        self.last_share = last_share
         self.all_rows = sum(text.count(seq_len) for text in corpus.validation.values())
         self.rows = min(rows, self.all_rows)
         self.best: dict[str, Any] = {"step": None, "loss": None}
@@ -101,7 +103,7 @@ class Validate(Callback):
     def last_rows(self, trainer: Trainer) -> int:
         "How many rows the last evaluation scores. Text that was named as `valid` is wanted whole."
         least = 2**14 if self.corpus.options.valid is None else 2**20
-        return min(self.all_rows, max(least, trainer.tokens // 10) // self.seq_len)
+        return min(self.all_rows, max(least, int(self.last_share * trainer.tokens)) // self.seq_len)
 
     def before_fit(self, trainer: Trainer) -> None:
         if self.out_of_patience:

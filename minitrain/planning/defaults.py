@@ -39,8 +39,9 @@ def shape_for(config: Config, tokens: float, corpus_tokens: float | None) -> tup
     return config.layers or layers, config.dim or math.ceil(dim / pairs) * pairs
 
 # %% ../../nbs/220_defaults.ipynb #5adaa6da
-def vocab_size_for(dim: int, text_bytes: float | None) -> int:
-    return power_of_two(min(max(480 * dim**0.5, 40 * dim), (text_bytes or math.inf) / 800), 512, 32768)
+def vocab_size_for(dim: int, text_bytes: float | None, is_cheap: bool = False) -> int:
+    affordable = 400 * dim if is_cheap else max(480 * dim**0.5, 40 * dim)
+    return power_of_two(min(affordable, (text_bytes or math.inf) / 800), 512, 32768)
 
 
 def seq_len_for(dim: int, corpus_tokens: float | None) -> int:

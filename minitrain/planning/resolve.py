@@ -29,7 +29,7 @@ from .hardware import Machine, compiles, fit_hardware
 from .length import MOST_STEPS, Length, run_length
 from .plan import Plan, make_plan
 from .request import Request
-from .shortcuts import check_shortcuts, shortcuts_for
+from .shortcuts import check_shortcuts, has_cheap_vocabulary, shortcuts_for
 from .timing import seconds_per_update
 from .tuning import tuning_for, with_lora_options
 from ..runs.load import open_model
@@ -214,9 +214,8 @@ def _tokenizer(planner: Planner, sources: list[Source]) -> tuple[Planner, Tokeni
     tokens = planner.tokens_in(60 * config.minutes) if config.minutes else defaults.tokens_of(config, corpus_guess)
     if not start and config.tokenizer in (None, "bpe"):
         _, dim = defaults.shape_for(config, tokens, corpus_guess)
-        planner = planner.with_options(
-            tokenizer="bpe", vocab_size=config.vocab_size or defaults.vocab_size_for(dim, text_bytes)
-        )
+        vocab_size = defaults.vocab_size_for(dim, text_bytes, has_cheap_vocabulary(config, planner.model, sources))
+        planner = planner.with_options(tokenizer="bpe", vocab_size=config.vocab_size or vocab_size)
     tokenizer = start.tokenizer if start else make_tokenizer(sources, planner.config)
     if config.chat_template:
         tokenizer.use_template(config.chat_template)
