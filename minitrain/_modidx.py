@@ -3058,6 +3058,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'minitrain/planning/defaults.py'),
                                              'minitrain.planning.defaults.tokens_of': ( 'defaults.html#tokens_of',
                                                                                         'minitrain/planning/defaults.py'),
+                                             'minitrain.planning.defaults.tokens_per_weight': ( 'defaults.html#tokens_per_weight',
+                                                                                                'minitrain/planning/defaults.py'),
                                              'minitrain.planning.defaults.update_tokens_for': ( 'defaults.html#update_tokens_for',
                                                                                                 'minitrain/planning/defaults.py'),
                                              'minitrain.planning.defaults.vocab_size_for': ( 'defaults.html#vocab_size_for',

@@ -77,11 +77,15 @@ def test_an_update_with_too_many_targets_takes_the_full_softmax():
     assert (padded["bias"] == 0).sum(1).tolist() == [2, 1]  # a row's own targets alone were certain
 
 
-def test_the_sampled_loss_is_the_full_one_and_validation_takes_the_full_one(source_code, tmp_path):
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_sampled_loss_is_the_full_one_and_validation_takes_the_full_one(source_code, tmp_path, padded):
     still = source_code | {"lr": 1e-9, "steps": 20, "bigram_init": True}
+    if padded:
+        text = "".join(json.loads(line)["text"] for line in Path(source_code["data"]).read_text().splitlines())
+        still |= {"data": [text[i : i + 60] for i in range(0, len(text), 60)], "packing": "padded", "seq_len": 64}
     sampled = minitrain.train(**still, out=tmp_path / "sampled", callbacks=[AlwaysSampled()]).path
     full = minitrain.train(**still, sampled_softmax=False, out=tmp_path / "full").path
-    assert 0 < np.abs(curve(sampled) - curve(full)).mean() < 0.03
+    assert 0 < abs((curve(sampled) - curve(full)).mean()) < 0.02
     assert curve(sampled, "valid_loss")[-1] == pytest.approx(curve(full, "valid_loss")[-1], abs=1e-4)
 
 

@@ -24,34 +24,34 @@ def _pair_scores(rows: np.ndarray, vocab_size: int) -> tuple[Any, np.ndarray]:
     pairs, counts = np.unique(first.astype(np.int64) * vocab_size + second, return_counts=True)
     first, second = np.divmod(pairs, vocab_size)
     scores = np.log1p(counts / (SMOOTHING * frequency[second]))
-    return sparse.csr_array((scores, (first, second)), (vocab_size, vocab_size)), frequency
+    return sparse.csr_array((scores.astype(np.float32), (first, second)), (vocab_size, vocab_size)), frequency
 
 
 def _power(gram: np.ndarray, exponent: float) -> np.ndarray:
     "A power of a symmetric matrix. Unlike its eigenvectors, that is the same on every machine but for rounding."
-    values, vectors = np.linalg.eigh(gram)
-    return (vectors * np.maximum(values, 1e-8 * values[-1] + 1e-30) ** exponent) @ vectors.T
+    values, vectors = np.linalg.eigh(gram.astype(np.float64))
+    return ((vectors * np.maximum(values, 1e-5 * values[-1] + 1e-30) ** exponent) @ vectors.T).astype(np.float32)
 
 # %% ../../nbs/reference/models/bigrams.ipynb #42ef0553
 def bigram_weights(rows: np.ndarray, vocab_size: int, dim: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     "An embedding and a head whose product is nearly the logits of a bigram model of the tokens in `rows`."
     scores, frequency = _pair_scores(rows, vocab_size)
-    importance = frequency[:, None] ** 0.25
+    importance = frequency[:, None].astype(np.float32) ** 0.25
     weighted = (scores * importance * importance.T).tocsr()
 
     rng = np.random.default_rng(seed)
-    directions = rng.standard_normal((vocab_size, dim - 1))
-    for _ in range(2):
-        directions = weighted @ (weighted.T @ directions)
+    directions = rng.standard_normal((vocab_size, dim - 1), np.float32)
+    for matrix in (weighted.T, weighted) * 2:
+        directions = matrix @ directions
         directions = directions @ _power(directions.T @ directions, -0.5)
     reach = weighted.T @ directions
     features = directions @ _power(reach.T @ reach, 0.25) / importance
-    features += 1e-3 * features.std() * rng.standard_normal(features.shape)  # for tokens that never occur
+    features += 1e-3 * features.std() * rng.standard_normal(features.shape, np.float32)  # for tokens that never occur
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    constant = np.full((vocab_size, 1), CONSTANT**0.5)
+    constant = np.full((vocab_size, 1), CONSTANT**0.5, np.float32)
     embedding = np.hstack([constant, (1 - CONSTANT) ** 0.5 * features]) * dim**0.5
 
     counted = embedding * importance**2
     head = scores.T @ counted @ _power(embedding.T @ counted + 0.01 * (importance**2).sum() * np.eye(dim), -1)
     head[:, 0] += (np.log(frequency) - np.log(frequency).mean()) / embedding[0, 0]
-    return embedding.astype(np.float32), head.astype(np.float32)
+    return embedding, head

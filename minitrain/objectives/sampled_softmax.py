@@ -43,7 +43,7 @@ class SampledSoftmax(NextToken):
         place[candidates] = np.arange(self.size)
         classes = np.where(counted, place[targets], -1)
 
-        other_rows = (len(targets) - 1) * targets.shape[1] / self.seq_len
+        other_rows = (len(targets) - 1) * counted.sum(1).mean() / self.seq_len  # padding holds no token
         missed = (1 - self.presence[candidates]) ** other_rows * (1 - spare / len(others))
         bias = np.tile(-np.log1p(-missed).astype(np.float32), (len(targets), 1))
         bias[np.nonzero(counted)[0], classes[counted]] = 0

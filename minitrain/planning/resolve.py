@@ -74,13 +74,15 @@ class Planner:
     def shape(self, corpus: Corpus, tokens: float) -> Shape:
         "What suits a run of about so many `tokens`."
         config, old = self.config, self.pretrained
-        layers, dim = (old.layers, old.dim) if old else defaults.shape_for(config, tokens, corpus.tokens)
+        is_cheap = not self.start and corpus.tokenizer.vocab_size >= 2**14
+        is_cheap = is_cheap and has_cheap_vocabulary(config, self.model, corpus.sources)
+        layers, dim = (old.layers, old.dim) if old else defaults.shape_for(config, tokens, corpus.tokens, is_cheap)
         context = old.context if old else None
         longest = max(old.context, LONGEST_EXTENSION) if old and old.positions != "learned" else context
         chunk = self.family.chunk_size(config)
         if are_examples(split.source for split in corpus.train):
             return Shape(layers, dim, *example_batch(corpus, config, longest, chunk))
-        natural = defaults.seq_len_for(dim, corpus.tokens)
+        natural = defaults.seq_len_for(dim, corpus.tokens, is_cheap)
         seq_len = config.seq_len or min(math.ceil(natural / chunk) * chunk, context or 2**31)
         if not config.seq_len and any(split.source.survey.has_examples for split in corpus.train + corpus.valid):
             seq_len = fitting_seq_len(corpus, seq_len, longest, chunk)
