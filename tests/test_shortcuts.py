@@ -16,7 +16,10 @@ import minitrain
 from minitrain.config.config import Config
 from minitrain.distributed.placement import in_ranks
 from minitrain.messages import UserError
+from minitrain.models.architecture import architecture
 from minitrain.models.bigrams import bigram_weights
+from minitrain.models.saved import skeleton
+from minitrain.monitoring.flops import flops_per_token
 from minitrain.objectives.sampled_softmax import SampledSoftmax
 from minitrain.training.batches import micro_batches
 from minitrain.training.trainer import Callback
@@ -70,7 +73,7 @@ def test_a_biased_loss_and_its_gradients_are_torchs(B, rows, length, classes):
 
 
 def test_an_update_with_too_many_targets_takes_the_full_softmax():
-    objective, rng = SampledSoftmax(64, np.full(1000, 0.01), seq_len=10), np.random.default_rng(0)
+    objective, rng = SampledSoftmax(64, np.full(1000, 0.01), row_tokens=10), np.random.default_rng(0)
     assert objective.prepared({"targets": np.arange(100).reshape(10, 10)}, rng).keys() == {"targets"}
     padded = objective.prepared({"targets": np.array([[5, 7, -1], [999, -1, -1]])}, rng)
     assert (padded["classes"] < 0).tolist() == [[False, False, True], [False, True, True]]
@@ -155,6 +158,17 @@ def test_micro_batches_processes_and_backends_change_only_rounding(source_code, 
         assert_same_run(tmp_path / name, reference, 2e-4)
 
 
+@pytest.mark.gpu
+def test_a_card_follows_the_cpu(source_code, tmp_path):
+    runs = [minitrain.train(**source_code, device=device, out=tmp_path / device).path for device in ("cpu", "cuda")]
+    np.testing.assert_allclose(*map(curve, runs), rtol=0.01)
+
+
+def test_the_profile_counts_only_the_logits_that_are_computed(B):
+    model = skeleton(B, architecture(vocab_size=1000, context=8, layers=1, dim=16))
+    assert flops_per_token(model, 8) - flops_per_token(model, 8, logits=100) == pytest.approx(6 * 900 * 16)
+
+
 def test_a_run_that_began_before_they_existed_goes_on_without_them(source_code, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("minitrain.planning.resolve.shortcuts_for", lambda *_: {})
@@ -174,6 +188,8 @@ def test_together_they_learn_more_in_as_many_updates(source_code, tmp_path):
 def test_where_they_are_off_or_refused(source_code, tiny, tmp_path):
     small = minitrain.train(**tiny, model="sprint", out=tmp_path / "small")
     assert not any(small.config[name] for name in SHORTCUTS)
+    repeated = minitrain.train(**source_code | {"steps": 10_000}, out=tmp_path / "repeated", callbacks=[StopAt(1)])
+    assert not any(repeated.config[name] for name in SHORTCUTS)
     first = minitrain.train(**source_code, out=tmp_path / "first").path
     further = {"data": source_code["data"], "steps": 2, "sample_tokens": 0}
     tuned = minitrain.train(**further, init_from=first, out=tmp_path / "tuned")

@@ -51,6 +51,7 @@ def train_case(case: dict[str, Any], backend: str, folder: Path) -> tuple[Speed,
     text, every = "".join(map(chr, codes)), 10 if machine.B.accelerated() else 2
     options |= {"tokenizer": "chars", "optimizer": "adamw", "qk_norm": False, "dropout": 0, "backend": backend}
     options |= {"steps": 4 * every, "log_every": every, "valid": {"data": [text[:200]]}, "sample_tokens": 0}
+    options["sampled_softmax"] = False  # the peers compute every logit
     run = minitrain.train([text], out=folder / "run", **options)
     run.export(folder / "exported")
     speed = statistics.median(record["tokens_per_second"] for record in run.metrics[1:])

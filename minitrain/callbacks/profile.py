@@ -17,6 +17,7 @@ from ..backends.base import Backend
 from ..models.model import parameter_count
 from ..monitoring.flops import flops_per_token, matmul_flops
 from ..monitoring.metrics import as_lines
+from ..objectives.sampled_softmax import SampledSoftmax
 from ..optim.groups import state_bytes
 from ..training.trainer import Callback, Record, Trainer
 
@@ -49,7 +50,8 @@ def flops_utilization(trainer: Trainer, seq_len: int, tokens_per_second: float) 
     predicts_tokens = engine.objective.likelihood and engine.model.chunk_size == 1
     if not predicts_tokens:
         return {"model_flops": None, "peak_flops": peak, "share_of_peak": None}
-    reached = flops_per_token(engine.model, seq_len) * tokens_per_second / engine.world.size
+    logits = engine.objective.size if isinstance(engine.objective, SampledSoftmax) else None
+    reached = flops_per_token(engine.model, seq_len, logits) * tokens_per_second / engine.world.size
     return {"model_flops": reached, "peak_flops": peak, "share_of_peak": reached / peak}
 
 

@@ -19,10 +19,10 @@ def _pair_scores(rows: np.ndarray, vocab_size: int) -> tuple[Any, np.ndarray]:
     "The sparse matrix, and each token's frequency."
     from scipy import sparse
 
-    first, second = rows[:, :-1].ravel(), rows[:, 1:].ravel()
-    frequency = (np.bincount(second, minlength=vocab_size) + 1) / (len(second) + vocab_size)
-    pairs, counts = np.unique(first.astype(np.int64) * vocab_size + second, return_counts=True)
-    first, second = np.divmod(pairs, vocab_size)
+    rows = rows.astype(np.min_scalar_type(vocab_size**2))
+    pairs, counts = np.unique(rows[:, :-1] * vocab_size + rows[:, 1:], return_counts=True)
+    first, second = np.divmod(pairs.astype(np.int64), vocab_size)
+    frequency = (np.bincount(second, counts, vocab_size) + 1) / (counts.sum() + vocab_size)
     scores = np.log1p(counts / (SMOOTHING * frequency[second]))
     return sparse.csr_array((scores.astype(np.float32), (first, second)), (vocab_size, vocab_size)), frequency
 

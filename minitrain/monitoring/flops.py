@@ -26,12 +26,14 @@ def matmul_flops(B: Backend, precision: str = "auto") -> float:
     return 2 * size**3 / min(times)
 
 # %% ../../nbs/190_flops.ipynb #e8172acf
-def flops_per_token(model: Model, seq_len: int) -> float:
+def flops_per_token(model: Model, seq_len: int, logits: int | None = None) -> float:
     "The operations of a decoder's forward and backward pass. Recomputing and the optimizer do not count."
     arch, weights = model.arch, 0.0
     for name, shape in unquantized_shapes(model).items():
         if model.role(name, shape) in ("matrix", "head") and "embed_positions" not in name:
             used = arch.experts_per_token / arch.experts if len(shape) == 3 else 1
+            if logits and model.role(name, shape) == "head":  # a loss may compute only so many of them
+                used = min(1, logits / shape[0])
             frozen = name in model.frozen or (name.removesuffix(".weight"), shape) in model.quantized
             weights += math.prod(shape) * used * (2 / 3 if frozen else 1)  # a frozen weight gets no gradient
     windows = [min(arch.of_block(index).window or seq_len, seq_len) for index in range(arch.layers)]

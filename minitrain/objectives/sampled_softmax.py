@@ -26,7 +26,7 @@ class SampledSoftmax(NextToken):
 
     size: int
     presence: np.ndarray  # for each token, the share of the text's rows that have it
-    seq_len: int  # of those rows
+    row_tokens: int  # in each of those rows
 
     def prepared(self, rows: Rows, rng: np.random.Generator) -> Rows:
         targets, vocab_size = rows["targets"], len(self.presence)
@@ -43,7 +43,7 @@ class SampledSoftmax(NextToken):
         place[candidates] = np.arange(self.size)
         classes = np.where(counted, place[targets], -1)
 
-        other_rows = (len(targets) - 1) * counted.sum(1).mean() / self.seq_len  # padding holds no token
+        other_rows = (len(targets) - 1) * counted.sum(1).mean() / self.row_tokens  # padding holds no token
         missed = (1 - self.presence[candidates]) ** other_rows * (1 - spare / len(others))
         bias = np.tile(-np.log1p(-missed).astype(np.float32), (len(targets), 1))
         bias[np.nonzero(counted)[0], classes[counted]] = 0
@@ -58,8 +58,9 @@ class SampledSoftmax(NextToken):
 # %% ../../nbs/reference/objectives/sampled_softmax.ipynb #5cf3e9e3
 def sampled_softmax_for(corpus: Corpus, seq_len: int, batch_size: int) -> SampledSoftmax:
     "The objective for updates of up to `batch_size` rows of this text."
-    rows = np.sort(corpus.sample(max(2**20 // seq_len, 64), seq_len))
+    row_tokens = math.ceil(sum(map(len, corpus.shards)) / sum(layout.count for layout in corpus.layouts(seq_len)))
+    rows = np.sort(corpus.sample(max(2**20 // row_tokens, 64), row_tokens))
     first_in_row = np.diff(rows, prepend=-1) != 0
     presence = np.bincount(rows[first_in_row], minlength=corpus.tokenizer.vocab_size) / len(rows)
     distinct = (1 - (1 - presence) ** batch_size).sum()
-    return SampledSoftmax(64 * math.ceil((1.1 * distinct + SPARE) / 64), presence, seq_len)
+    return SampledSoftmax(64 * math.ceil((1.1 * distinct + SPARE) / 64), presence, row_tokens)

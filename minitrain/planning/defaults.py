@@ -114,10 +114,13 @@ class Rates(NamedTuple):
 def rates_for(config: Config, dim: int, steps: int, passes: float) -> Rates:
     "The learning rate, the weight decay and the warm-up: those of `config`, or else ours."
     optimizer, pretrained = config.optimizer or "muon", config.init_from is not None
+    lr = default_lr(optimizer, dim, pretrained, bool(config.lora))
+    if optimizer == "muon" and not pretrained and passes <= 4:  # many small updates need a lower rate than a few large
+        lr = float(f"{lr * min(1, 1000 / steps) ** 0.25:.2g}")
     weight_decay = 0.0 if pretrained else weight_decay_for(optimizer, dim, steps, passes)
     warmup = min(2000, math.ceil(steps * (0.01 if optimizer == "muon" and not pretrained else 0.05)))
     return Rates(
-        config.lr or default_lr(optimizer, dim, pretrained, bool(config.lora)),
+        config.lr or lr,
         weight_decay if config.weight_decay is None else config.weight_decay,
         warmup if config.warmup is None else config.warmup,
     )

@@ -29,7 +29,13 @@ from .hardware import Machine, compiles, fit_hardware
 from .length import MOST_STEPS, Length, run_length
 from .plan import Plan, make_plan
 from .request import Request
-from .shortcuts import check_shortcuts, has_cheap_vocabulary, shortcuts_for
+from minitrain.planning.shortcuts import (
+    LARGE_VOCABULARY,
+    MANY_PASSES,
+    check_shortcuts,
+    has_cheap_vocabulary,
+    shortcuts_for,
+)
 from .timing import seconds_per_update
 from .tuning import tuning_for, with_lora_options
 from ..runs.load import open_model
@@ -74,7 +80,7 @@ class Planner:
     def shape(self, corpus: Corpus, tokens: float) -> Shape:
         "What suits a run of about so many `tokens`."
         config, old = self.config, self.pretrained
-        is_cheap = not self.start and corpus.tokenizer.vocab_size >= 2**14
+        is_cheap = not self.start and corpus.tokenizer.vocab_size >= LARGE_VOCABULARY
         is_cheap = is_cheap and has_cheap_vocabulary(config, self.model, corpus.sources)
         layers, dim = (old.layers, old.dim) if old else defaults.shape_for(config, tokens, corpus.tokens, is_cheap)
         context = old.context if old else None
@@ -120,13 +126,13 @@ class Planner:
     def with_shortcuts(self, corpus: Corpus, length: Length) -> "Planner":
         if self.start:
             return self
-        chosen = shortcuts_for(self.config, self.model, corpus, length.seq_len, length.final_batch_size)
+        chosen = shortcuts_for(self.config, self.model, corpus, length)
         return replace(self, request=replace(self.request, config=self.config.filled(**chosen)))
 
     def plan(self, corpus: Corpus, shape: Shape, tokens: float | None = None, arch: Architecture | None = None) -> Plan:
         length = run_length(self.config, corpus, shape.seq_len, shape.batch_size, tokens)
         passes = length.passes(corpus) or 0
-        planner = self.with_shortcuts(corpus, length)
+        planner = self if arch and arch.logit_cap else self.with_shortcuts(corpus, length)
         arch = arch or planner.architecture(shape, corpus.tokenizer.vocab_size, length.tokens, passes)
         rates = defaults.rates_for(self.config, shape.dim, length.steps, passes)
         return make_plan(planner.request, self.machine, corpus, arch, self.start, length, rates)
@@ -216,7 +222,9 @@ def _tokenizer(planner: Planner, sources: list[Source]) -> tuple[Planner, Tokeni
     tokens = planner.tokens_in(60 * config.minutes) if config.minutes else defaults.tokens_of(config, corpus_guess)
     if not start and config.tokenizer in (None, "bpe"):
         _, dim = defaults.shape_for(config, tokens, corpus_guess)
-        vocab_size = defaults.vocab_size_for(dim, text_bytes, has_cheap_vocabulary(config, planner.model, sources))
+        few_passes = tokens <= MANY_PASSES * (corpus_guess or math.inf)
+        is_cheap = few_passes and has_cheap_vocabulary(config, planner.model, sources)
+        vocab_size = defaults.vocab_size_for(dim, text_bytes, is_cheap)
         planner = planner.with_options(tokenizer="bpe", vocab_size=config.vocab_size or vocab_size)
     tokenizer = start.tokenizer if start else make_tokenizer(sources, planner.config)
     if config.chat_template:
