@@ -195,8 +195,6 @@ def rotation(frequencies: tuple[float, ...], start: int | Tensor, length: int, d
 
 def rope(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
     cos, sin = rotation
-    if x.requires_grad and torch_cpu.has_kernels(x):
-        return torch_cpu.rope(x, cos, sin)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 # %% ../../nbs/reference/backends/torch_ops.ipynb #f28ebe5e
