@@ -70,7 +70,8 @@ class SprintFamily(Family):
         return config, start
 
     def defaults(self, vocab_size: int, tokens: int, passes: float) -> dict[str, Any]:
-        return {"hash_rows": power_of_two(tokens / 8, 1024, max(16 * vocab_size, 32768)) if passes < 2 else 0}
+        most = min(max(16 * vocab_size, 2**15), 2**18)
+        return {"hash_rows": power_of_two(tokens / 8, 1024, most) if passes < 2 else 0}
 
     def configured(self, arch: Architecture, config: Config) -> Architecture:
         ideas = {"mix_embedding": True, "smear": True, "value_embeddings": True}
