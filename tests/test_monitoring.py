@@ -68,8 +68,10 @@ def test_samples_are_shown_and_change_nothing(tiny, tmp_path, capsys, backend):
 
 def wandb_records(path):
     """What the client wrote. The file is a LevelDB log: blocks of 32 KiB, which hold records in pieces."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # its service may still be writing
     data, at, pieces = path.read_bytes(), 7, b""
     while at + 7 <= len(data):
         length, kind = struct.unpack_from("<HB", data, at + 4)
