@@ -63,9 +63,11 @@ def vocab_size_for(dim: int, text_bytes: float | None, is_cheap: bool = False) -
     return power_of_two(min(affordable, (text_bytes or math.inf) / 800), 512, 32768)
 
 
-def seq_len_for(dim: int, corpus_tokens: float | None, is_cheap: bool = False) -> int:
-    least = 64 if is_cheap else max(64, dim * 0.9)  # a large vocabulary has longer tokens
-    return power_of_two(min(max(least, dim**2 / 256), (corpus_tokens or math.inf) / 4), 8, 2048)
+def seq_len_for(layers: int, dim: int, corpus_tokens: float | None, is_cheap: bool = False) -> int:
+    wanted = max(64, dim * (1.3 if is_cheap else 0.9), dim**2 / 256)
+    if is_cheap and layers == 1:  # copying from far back takes two layers
+        wanted = 64
+    return power_of_two(min(wanted, (corpus_tokens or math.inf) / 4), 8, 2048)
 
 
 def update_tokens_for(tokens: float) -> float:

@@ -88,7 +88,7 @@ class Planner:
         chunk = self.family.chunk_size(config)
         if are_examples(split.source for split in corpus.train):
             return Shape(layers, dim, *example_batch(corpus, config, longest, chunk))
-        natural = defaults.seq_len_for(dim, corpus.tokens, is_cheap)
+        natural = defaults.seq_len_for(layers, dim, corpus.tokens, is_cheap)
         seq_len = config.seq_len or min(math.ceil(natural / chunk) * chunk, context or 2**31)
         if not config.seq_len and any(split.source.survey.has_examples for split in corpus.train + corpus.valid):
             seq_len = fitting_seq_len(corpus, seq_len, longest, chunk)
