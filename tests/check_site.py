@@ -11,6 +11,7 @@ from threading import Thread
 
 from needs import launch_chromium
 from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 
 WIDTHS = (390, 1280)
 CHAPTER = re.compile(r"\d{3}_\w+\.html")
@@ -67,8 +68,11 @@ def search_finds(page: Page, query: str, name: str) -> bool:
     page.goto("index.html")
     page.click("#quarto-search button")
     page.fill(".aa-Input", query)
-    page.wait_for_selector(".search-result-doc, .quarto-search-no-results")
-    return page.locator(f'.aa-Panel a[href*="{name}"]').count() > 0
+    try:  # on a busy machine the panel may first show no results
+        page.wait_for_selector(f'.aa-Panel a[href*="{name}"]', state="attached")
+    except PlaywrightTimeout:
+        return False
+    return True
 
 
 def main(site: Path) -> int:
