@@ -32,7 +32,7 @@ class Group:
 # The rate of the weights that are no block matrices, as a multiple of `lr`: first by optimizer, then by role.
 _OTHERS = {"muon": 0.25, "galore": 0.25}
 _BY_ROLE = {"embedding": 50.0, "table": 25.0, "scalar": 7.0}
-_BY_ROW = {"embedding": 16.0, "table": 25.0}  # in place of those, for rows that move without momentum
+_BY_ROW = {"embedding": 16.0}  # in place of that, for rows that move without momentum
 
 
 def default_lr(optimizer: str, dim: int, pretrained: bool = False, lora: bool = False) -> float:
